@@ -1,0 +1,31 @@
+"""Eight CPU devices, a private tuning cache, and the gpu and huge marks."""
+
+import os
+
+import jax
+import pytest
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+jax.config.update("jax_num_cpu_devices", 8)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--huge", action="store_true", help="run the tests that need tens of GiB on a GPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("huge") and not item.config.getoption("--huge"):
+        pytest.skip("needs --huge")
+    if (item.get_closest_marker("gpu") or item.get_closest_marker("huge")) and jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_tuning_cache(tmp_path_factory):
+    os.environ["JAX_CUDNN_CONV_CACHE_DIR"] = str(tmp_path_factory.mktemp("tuning"))
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
