@@ -1,0 +1,34 @@
+"""Fast convolution, transposed convolution and batch norm for JAX on NVIDIA GPUs."""
+
+import importlib
+from types import ModuleType
+
+from ._core.errors import UnsupportedError
+from ._core.options import options
+from ._ops.accelerate import accelerate
+from ._ops.batch_norm import batch_norm
+from ._ops.conv import conv, conv_backward_data, conv_backward_filter, conv_transpose
+from ._ops.conv_batch_norm import conv_batch_norm
+from ._ops.explain import explain
+from ._ops.general import conv_general_dilated
+
+__version__ = "0.1.0"
+__all__ = [
+    "UnsupportedError",
+    "accelerate",
+    "batch_norm",
+    "conv",
+    "conv_backward_data",
+    "conv_backward_filter",
+    "conv_batch_norm",
+    "conv_general_dilated",
+    "conv_transpose",
+    "explain",
+    "options",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("linen", "nnx"):  # On first use, since they need Flax.
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

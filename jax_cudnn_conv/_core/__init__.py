@@ -1,0 +1,1 @@
+"""Values that every layer shares: options, geometry, activations and the passes themselves."""

@@ -1,0 +1,55 @@
+"""The activations that can be fused, with `jax.nn`'s values and gradients."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+# In the order of `ActivationKind` in cpp/kernels/activation.h.
+NAMES = ("identity", "relu", "relu6", "leaky_relu", "elu", "silu", "gelu")
+DEFAULT_ALPHA = {"leaky_relu": 0.01, "elu": 1.0}
+# ELU's inverse is infinite at saturation. This is the least 1 + y / alpha that it takes.
+_ELU_FLOOR = 2.0**-24
+
+
+@dataclasses.dataclass(frozen=True)
+class Activation:
+    name: str = "identity"
+    alpha: float = 0.0
+
+    def __bool__(self) -> bool:
+        return self.name != "identity"
+
+    def __call__(self, x: Array) -> Array:
+        if not self:
+            return x
+        function = getattr(jax.nn, self.name)
+        return function(x, self.alpha) if self.name in DEFAULT_ALPHA else function(x)
+
+    @property
+    def invertible(self) -> bool:
+        return not self or (self.name in DEFAULT_ALPHA and self.alpha > 0)
+
+    @property
+    def output_gives_slope(self) -> bool:
+        return self.invertible or self.name in ("relu", "relu6")
+
+    def gradient(self, x: Array, dy: Array) -> Array:
+        return jax.vjp(self, x)[1](dy)[0]
+
+    def gradient_from_output(self, y: Array, dy: Array) -> Array:
+        if self.name == "elu":
+            return jnp.where(y > 0, dy, dy * (y + self.alpha))
+        # The others are piecewise linear, and map each piece into itself.
+        return self.gradient(y, dy)
+
+    def inverse(self, y: Array) -> Array:
+        if self.name == "leaky_relu":
+            return jnp.where(y >= 0, y, y / self.alpha)
+        if self.name == "elu":
+            return jnp.where(y > 0, y, jnp.log1p(jnp.clip(y / self.alpha, _ELU_FLOOR - 1, 0)))
+        return y
+
+
+IDENTITY = Activation()

@@ -1,0 +1,1 @@
+"""JAX primitives for the passes: their derivatives, their vmap rules and their sharding."""
