@@ -1,0 +1,109 @@
+"""Times this package beside XLA, Flax and PyTorch, checks that their results agree, and writes JSON."""
+
+import argparse
+import contextlib
+import datetime
+import importlib.util
+import math
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from benchmarks import schedule, tables
+from benchmarks.cases import case_sets
+from benchmarks.results import Results
+from benchmarks.tasks import CONTENDERS, DEFAULT_CONTENDERS, Task, select
+
+
+def make_parser() -> argparse.ArgumentParser:
+    epilog = ["contenders:"] + [f"  {name:11} {who.description}" for name, who in CONTENDERS.items()]
+    epilog += ["", "sets:"] + [f"  {name:11} {' '.join(who)}" for name, who in DEFAULT_CONTENDERS.items()]
+    epilog += ["", "The package's options come from its JAX_CUDNN_CONV_* environment variables."]
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks",
+        description=__doc__,
+        epilog="\n".join(epilog),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("--sets", nargs="+", choices=DEFAULT_CONTENDERS, metavar="SET", help="default: all")
+    add("--cases", nargs="+", default=(), metavar="TEXT", help="only cases whose name contains a TEXT")
+    add("--contenders", nargs="+", choices=CONTENDERS, default=(), metavar="WHO", help="default: by set")
+    add("--output", type=Path, default=Path("out/benchmark.json"), help="extended if it exists (%(default)s)")
+    add("--seed", type=int, default=0, help="draws the unseen set")
+    add("--jobs", type=int, default=1, help="processes that compile at once; measurements are never shared")
+    add("--deadline", type=float, default=math.inf, metavar="SECONDS", help="stop after so long")
+    add("--timeout", type=float, default=600, metavar="SECONDS", help="give up a case after so long")
+    add("--no-warm", action="store_true", help="skip the second start, with a warm tuning cache")
+    add("--profile", action="store_true", help="store each case's kernels and explanation")
+    add("--tiny", action="store_true", help="shrink every case, to try the benchmark without a GPU")
+    add("--tflops", type=float, default=798, help="the card's bfloat16 rate, for floors (H100: %(default)s)")
+    add("--terabytes", type=float, default=3.0, help="its bandwidth per second (H100: %(default)s)")
+    return parser
+
+
+def choose_tasks(args: argparse.Namespace) -> list[Task]:
+    sets = {
+        name: [case.tiny() if args.tiny else case for case in cases]
+        for name, cases in case_sets(args.seed).items()
+        if not args.sets or name in args.sets
+    }
+    tasks = select(sets, args.cases, args.contenders)
+    if not args.contenders and not importlib.util.find_spec("torch"):
+        print("PyTorch is not installed, so it is left out.", file=sys.stderr)
+        return [task for task in tasks if CONTENDERS[task.contender].framework != "torch"]
+    return tasks
+
+
+@contextlib.contextmanager
+def watch_card(results: Results) -> Iterator[float]:
+    """Gives the GiB that the workers may share, and records the most that they were seen to hold."""
+    if not shutil.which("nvidia-smi"):
+        yield math.inf
+        return
+    query = ["nvidia-smi", "--id=0", "--format=csv,noheader,nounits"]
+    answer = subprocess.check_output([*query, "--query-gpu=driver_version,memory.total"], text=True)
+    driver, total_mib = answer.split(",")
+    with tempfile.TemporaryFile() as log:
+        watcher = subprocess.Popen([*query, "--query-gpu=memory.used", "--loop=1"], stdout=log)
+        try:
+            yield 0.85 * float(total_mib) / 1024
+        finally:
+            watcher.terminate()
+            watcher.wait()
+            log.seek(0)
+            used_mib = max((int(word) for word in log.read().split() if word.isdigit()), default=0)
+            results.describe({"driver": driver, "most_gib_in_use": round(used_mib / 1024, 1)})
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = make_parser()
+    args = parser.parse_args(argv)
+    deadline = time.monotonic() + args.deadline
+    if args.jobs < 1:
+        parser.error(f"--jobs must be at least 1, got {args.jobs}")
+    if not (tasks := choose_tasks(args)):
+        parser.error("no case matches these --sets, --cases and --contenders")
+    results = Results(args.output, args.tflops, args.terabytes, args.profile)
+    if results.machine.get("tiny", args.tiny) != args.tiny:
+        parser.error(f"{args.output} would mix tiny cases with real ones: choose another --output")
+    options = {name: value for name, value in os.environ.items() if name.startswith("JAX_CUDNN_CONV_")}
+    today = datetime.date.today().isoformat()
+    results.describe({"date": today, "cores": os.cpu_count(), "options": options, "tiny": args.tiny})
+    with contextlib.closing(results), watch_card(results) as gib:
+        settings = schedule.Settings(args.jobs, deadline, args.timeout, gib, not args.no_warm, args.profile)
+        unfinished = schedule.run(tasks, results, settings)
+    for text in tables.render(results.machine, results.rows).values():
+        print(text, end="\n\n")
+    faults = tables.faults(results.rows)
+    print(*faults, f"{len(tasks) - len(unfinished)} of {len(tasks)} rows ran; see {args.output}", sep="\n")
+    return 1 if faults or unfinished else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,119 @@
+"""The sets of cases. `a>b` is channels in and out, `/s` the stride and `@n` the input's size."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from benchmarks import networks, unseen
+from benchmarks.problems import Case, Conv, Network, Norm
+
+F16, F32 = "float16", "float32"
+Transposed = partial(Conv, transposed=True)
+
+DENSE = [
+    Conv("stem 7x7/2 3>64", 256, (224, 224), 3, 64, 7, 2),
+    Conv("1x1 64>256 @56", 256, (56, 56), 64, 256, 1),
+    Conv("3x3 64 @56", 256, (56, 56), 64, 64, 3),
+    Conv("3x3/2 128 @56", 256, (56, 56), 128, 128, 3, 2),
+    Conv("3x3 256 @14", 256, (14, 14), 256, 256, 3),
+    Conv("3x3 64 @56 f32", 256, (56, 56), 64, 64, 3, dtype=F32),
+    Conv("grouped 3x3 g32 128 @56", 128, (56, 56), 128, 128, 3, groups=32),
+    Conv("dilated 3x3 d12 512>256", 16, (64, 64), 512, 256, 3, dilation=12),
+    Conv("1d k7 d3 128", 32, (8192,), 128, 128, 7, dilation=3),
+    Conv("3d k3 1>32 @128", 2, (128, 128, 128), 1, 32, 3, xla_seconds=6),
+    Conv("3d k3 32 @128", 2, (128, 128, 128), 32, 32, 3, xla_seconds=6),
+    Conv("3d k3 32 @96 f32", 2, (96, 96, 96), 32, 32, 3, dtype=F32, xla_seconds=6),
+    Conv("5x5/2 16>32 n1024", 1024, (64, 64), 16, 32, 5, 2),
+]
+
+TRANSPOSED = [
+    Transposed("T 4x4/2 256>128 @32", 128, (32, 32), 256, 128, 4, 2),
+    Transposed("T 4x4/2 64>3 @64", 128, (64, 64), 64, 3, 4, 2),
+    Transposed("T 2x2/2 128>64 @128", 16, (128, 128), 128, 64, 2, 2),
+    Transposed("T 3d 2/2 64>32 @64", 2, (64, 64, 64), 64, 32, 2, 2, xla_seconds=30),
+    Transposed("T 1d k16/8 256>128", 32, (1024,), 256, 128, 16, 8),
+    Transposed("T 3d k4/2 64>1", 1, (64, 64, 32), 64, 1, 4, 2, xla_seconds=20),
+    Transposed("T 6x6/2 32>16 n1024", 1024, (32, 32), 32, 16, 6, 2),
+    Transposed("T 1d k1024/256 f32", 1, (128,), 1024, 1, 1024, 256, dtype=F32, xla_seconds=20),
+    Transposed("T 32x32/16 128>32 f32", 1, (8, 8), 128, 32, 32, 16, dtype=F32, xla_seconds=20),
+]
+
+DEPTHWISE = [
+    Conv("dw 3x3 144 @56", 256, (56, 56), 144, 144, 3, groups=144),
+    Conv("dw 3x3/2 96 @112", 256, (112, 112), 96, 96, 3, 2, groups=96),
+    Conv("dw 5x5 240 @28", 256, (28, 28), 240, 240, 5, groups=240),
+    Conv("dw 7x7 96 @56", 128, (56, 56), 96, 96, 7, groups=96),
+    Conv("dw 7x7 96 @56 f32", 128, (56, 56), 96, 96, 7, groups=96, dtype=F32),
+    Conv("dw 31x31 384 @32", 32, (32, 32), 384, 384, 31, groups=384, xla_seconds=8),
+    Conv("dw 1d k31 1024", 32, (2048,), 1024, 1024, 31, groups=1024),
+    Conv("dw 3d k3 64 @64", 2, (64, 64, 64), 64, 64, 3, groups=64),
+    Conv("dw 1d k5 512 f32", 32, (1024,), 512, 512, 5, groups=512, dtype=F32),
+    Conv("dw 1d k7 d16 512 f32", 32, (1024,), 512, 512, 7, groups=512, dilation=16, dtype=F32),
+]
+
+NORM = [
+    Norm("bn+relu 64 @112", (256, 112, 112, 64)),
+    Norm("bn+relu 64 @56", (256, 56, 56, 64)),
+    Norm("bn+add+relu 256 @56", (256, 56, 56, 256), residual=True),
+    Norm("bn+add+relu 1024 @14", (256, 14, 14, 1024), residual=True),
+    Norm("bn+relu 256 @14", (256, 14, 14, 256)),
+    Norm("bn+relu 3d 32 @128", (2, 128, 128, 128, 32)),
+    Norm("bn+relu 64 @56 f32", (256, 56, 56, 64), dtype=F32),
+]
+
+MIXED = [
+    Conv("channels first 3x3 128 @28", 256, (28, 28), 128, 128, 3, channels_first=True),
+    Conv("channels first dw 3x3 144 @56", 128, (56, 56), 144, 144, 3, groups=144, channels_first=True),
+    Conv("bias+relu 3x3 64 @56", 256, (56, 56), 64, 64, 3, activation="relu"),
+    Conv("bias+silu 1x1 128>512 @28", 256, (28, 28), 128, 512, 1, activation="silu"),
+    Conv("3x3 128 @28 f16", 256, (28, 28), 128, 128, 3, dtype=F16),
+    Transposed("T 4x4/2 128>64 @32 f16", 128, (32, 32), 128, 64, 4, 2, dtype=F16),
+    Conv("forward 3x3 256 @28", 128, (28, 28), 256, 256, 3, forward_only=True),
+    Conv("forward bias+relu 1x1 256>64 @56", 128, (56, 56), 256, 64, 1, activation="relu", forward_only=True),
+    Conv("batch 1 3x3 64 @256", 1, (256, 256), 64, 64, 3),
+    Conv("batch 1 3x3 512 @14", 1, (14, 14), 512, 512, 3),
+]
+
+DCGAN = Network("dcgan_g", networks.dcgan_generator, (256, 4, 4, 1024), 8, 2)
+NETWORKS = [
+    Network("resnet50", networks.resnet50, (256, 224, 224, 3), 25, 11),
+    Network("mobilenet_v2", networks.mobilenet_v2, (256, 224, 224, 3), 89, 10),
+    Network("unet2d", partial(networks.unet, widths=(64, 128, 256, 512, 1024)), (16, 256, 256, 3), 36, 4),
+    Network("unet3d", partial(networks.unet, widths=(32, 64, 128, 256)), (2, 96, 96, 96, 1), 32, 4),
+    DCGAN,
+]
+
+INPLACE = [
+    Network("16 blocks", partial(networks.plain_blocks, blocks=16, width=128), (64, 56, 56, 128), 10, 3),
+]
+
+# Pairs: the usual batch, then ten times that.
+SCALING: list[Case] = [
+    *(Conv(f"3x3 64 @56, batch {n}", n, (56, 56), 64, 64, 3) for n in (256, 2560)),
+    *(Conv(f"dw 5x5 240 @28, batch {n}", n, (28, 28), 240, 240, 5, groups=240) for n in (256, 2560)),
+    *(replace(DCGAN, name=f"dcgan_g, batch {n}", shape=(n, *DCGAN.shape[1:])) for n in (256, 2560)),
+]
+
+# Shapes that other libraries tune for minutes. They are compiled and never run.
+Unpadded = partial(Conv, dtype=F32, valid=True, xla_seconds=8)
+COMPILE = [
+    Transposed("T 32x32/16 128>32", 1, (8, 8), 128, 32, 32, 16, dtype=F32, xla_seconds=8),
+    Unpadded("30x30 1>1 @530x1430", 100, (530, 1430), 1, 1, 30),
+    Unpadded("1d k2048 2048>1", 1, (48127,), 2048, 1, 2048, channels_first=True),
+    *(Conv(f"gradients of {n} samples", n, (16, 16), 16, 32, 3, per_sample=True) for n in (3, 300)),
+]
+
+
+def case_sets(seed: int) -> dict[str, Sequence[Case]]:
+    return {
+        "dense": DENSE,
+        "transposed": TRANSPOSED,
+        "depthwise": DEPTHWISE,
+        "norm": NORM,
+        "mixed": MIXED,
+        "unseen": unseen.draw(seed),
+        "networks": NETWORKS,
+        "inplace": INPLACE,
+        "scaling": SCALING,
+        "compile": COMPILE,
+    }

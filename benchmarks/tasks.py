@@ -1,0 +1,134 @@
+"""Who runs which case, and how those tasks are shared among processes."""
+
+import heapq
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from benchmarks.problems import Case, Network
+
+
+@dataclass(frozen=True)
+class Contender:
+    description: str
+    framework: str = "jax"
+    environment: Mapping[str, str] = field(default_factory=dict)
+    ours: bool = True
+
+
+CONTENDERS = {
+    "jcc": Contender("default options; in networks, ConvBatchNorm wherever a norm follows a convolution"),
+    "cudnn": Contender("cuDNN forced", environment={"JAX_CUDNN_CONV_IMPLEMENTATION": "cudnn"}),
+    "cuda": Contender("our CUDA kernels forced", environment={"JAX_CUDNN_CONV_IMPLEMENTATION": "cuda"}),
+    "heuristic": Contender("heuristic search", environment={"JAX_CUDNN_CONV_SEARCH": "heuristic"}),
+    "exhaustive": Contender("exhaustive search", environment={"JAX_CUDNN_CONV_SEARCH": "exhaustive"}),
+    "layers": Contender("the three drop-in layers"),
+    "inplace": Contender("the drop-in layers with in-place batch norm"),
+    "accelerate": Contender("the stock Flax step under accelerate"),
+    "xla": Contender("lax and stock Flax", ours=False),
+    "torch": Contender("PyTorch; operators in the better of two layouts", "torch", ours=False),
+    "compile": Contender("torch.compile", "torch", ours=False),
+}
+
+DEFAULT_CONTENDERS = {
+    "dense": ("jcc", "cudnn", "xla", "torch"),
+    "transposed": ("jcc", "cudnn", "xla", "torch"),
+    "depthwise": ("jcc", "cuda", "xla", "torch"),
+    "norm": ("jcc", "cudnn", "cuda", "xla", "torch"),
+    "mixed": ("jcc", "xla", "torch"),
+    "unseen": ("jcc", "xla", "torch"),
+    "networks": ("layers", "jcc", "accelerate", "xla", "torch", "compile"),
+    "inplace": ("inplace", "layers", "xla"),
+    "scaling": ("jcc",),
+    "compile": ("heuristic", "jcc", "exhaustive"),
+}
+WARM_SETS = ("dense", "transposed", "depthwise", "norm", "networks")
+WARM_CONTENDERS = ("jcc", "layers", "accelerate")
+START_SECONDS = 8
+
+
+@dataclass(frozen=True)
+class Task:
+    set: str
+    case: Case
+    contender: str
+
+    @property
+    def runs(self) -> bool:
+        return self.set != "compile"
+
+    @property
+    def repeats_warm(self) -> bool:
+        return self.set in WARM_SETS and self.contender in WARM_CONTENDERS
+
+    @cached_property
+    def company(self) -> tuple[str, bool, bool]:
+        """Equal for tasks that may share a process. A shape met twice would not be compiled cold."""
+        return self.contender, isinstance(self.case, Network), self.set in ("scaling", "compile")
+
+    @cached_property
+    def seconds(self) -> float:
+        """A guess at the time to the first result. Only XLA is very slow on some operators."""
+        if self.contender == "compile":
+            return 20 + 0.7 * len(self.case.work())
+        if self.contender == "torch":
+            return 10 if isinstance(self.case, Network) else 2
+        if self.contender == "xla" or isinstance(self.case, Network) or not self.runs:
+            return self.case.xla_seconds
+        return min(self.case.xla_seconds, 4)
+
+
+def select(sets: Mapping[str, Sequence[Case]], words: Sequence[str], contenders: Sequence[str]) -> list[Task]:
+    """The cases whose names contain one of `words`, each for the contenders that it admits."""
+
+    def admits(name: str, contender: str) -> bool:
+        if contender in DEFAULT_CONTENDERS[name]:
+            return not contenders or contender in contenders
+        # The searches are variants of ours that can run anything. Other contenders keep to their sets.
+        return contender in contenders and contender in ("heuristic", "exhaustive")
+
+    return [
+        Task(name, case, contender)
+        for name, cases in sets.items()
+        for case in cases
+        if not words or any(word.lower() in case.name.lower() for word in words)
+        for contender in CONTENDERS
+        if admits(name, contender)
+    ]
+
+
+def _pack(tasks: Iterable[Task], limit: float) -> list[list[Task]]:
+    def fits(task: Task, group: list[Task]) -> bool:
+        # Short groups of operators fill the gaps that wrong guesses leave between the networks.
+        room = limit if isinstance(task.case, Network) else limit / 2
+        return task.company == group[0].company and sum(t.seconds for t in (task, *group)) <= room
+
+    groups: list[list[Task]] = []
+    for task in sorted(tasks, key=lambda task: -task.seconds):
+        if group := next((group for group in groups if fits(task, group)), None):
+            group.append(task)
+        else:
+            groups.append([task])
+    return groups
+
+
+def _duration(group: Iterable[Task]) -> float:
+    return START_SECONDS + sum(task.seconds for task in group)
+
+
+def share(tasks: Sequence[Task], jobs: int, processes: int) -> list[list[Task]]:
+    """The grouping that `jobs` cores should finish soonest, longest group first.
+
+    It has at most `processes` groups, or else as few as can be.
+    """
+
+    def badness(groups: list[list[Task]]) -> tuple[int, float]:
+        cores = [0.0] * jobs
+        for group in groups:
+            heapq.heapreplace(cores, cores[0] + _duration(group))
+        # The guesses are rough, and a long group that overruns keeps every other core waiting.
+        return max(len(groups), processes), max(cores) + _duration(groups[0])
+
+    limits = [math.inf, *(START_SECONDS * 1.2**power for power in range(4, 24))]
+    return min((sorted(_pack(tasks, limit), key=_duration, reverse=True) for limit in limits), key=badness)

@@ -1,0 +1,196 @@
+"""Takes a task through its stages in a PyTorch worker."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from benchmarks import data, timing
+from benchmarks.networks import CLASSES, Layers
+from benchmarks.problems import Conv, Network, Operand, Operator
+from benchmarks.tasks import Task
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+synchronize = getattr(torch, DEVICE).synchronize
+
+
+def trace(function: Callable[[], object]) -> list[timing.Event]:
+    activity = torch.profiler.ProfilerActivity.CUDA if ON_GPU else torch.profiler.ProfilerActivity.CPU
+    with torch.profiler.profile(activities=[activity]) as profile:
+        function()
+    return [
+        timing.Event(event.name, event.time_range.start / 1e3, event.time_range.end / 1e3)
+        for event in profile.events()
+        if event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation
+    ]
+
+
+def start() -> dict[str, str]:
+    """Loads the libraries and the profiler, so that no case pays for them, and names the versions."""
+    torch.backends.cudnn.benchmark = True
+    x = torch.ones(1, 8, 8, 8, device=DEVICE)
+    trace(lambda: functional.conv2d(x, x).item())
+    number = torch.backends.cudnn.version()
+    cudnn = f"{number // 10000}.{number // 100 % 100}.{number % 100}" if number else ""
+    return {"torch": str(torch.__version__), "cudnn": cudnn}
+
+
+def reset_memory(keep_gib: float) -> None:
+    """Returns the allocator's cache to the card. Raises if the device has had a fatal error."""
+    synchronize()
+    torch.cuda.empty_cache()
+
+
+def fill(operand: Operand, seed: int) -> Tensor:
+    """The operand with PyTorch's order of axes, stored channels last."""
+    values = torch.from_numpy(data.noise(seed)).to(DEVICE) * operand.spread
+    size = math.prod(operand.shape)
+    tensor = values.to(getattr(torch, operand.dtype)).repeat(-(-size // data.PERIOD))[:size]
+    tensor = tensor.view(operand.shape).permute(operand.channels_first_axes)
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1) if operand.is_kernel else tensor
+
+
+def activate(y: Tensor, activation: str | None, residual: Tensor | None = None) -> Tensor:
+    y = y if residual is None else y.add_(residual)
+    return getattr(functional, activation)(y, inplace=True) if activation else y
+
+
+class OperatorStep:
+    def __init__(self, case: Operator, channels_last: bool) -> None:
+        self.case = case
+        dy, *inputs = (fill(operand, seed) for seed, operand in enumerate(data.arguments(case)))
+        inputs = [x if channels_last else x.contiguous() for x in inputs]
+        self.inputs = [x.detach().requires_grad_(not case.forward_only) for x in inputs]
+        self.dy = torch.empty_like(self.forward(*self.inputs)).copy_(dy)
+
+    def forward(self, x: Tensor, weight: Tensor, *rest: Tensor) -> Tensor:
+        case = self.case
+        if not isinstance(case, Conv):
+            bias, *residual = rest
+            return activate(functional.batch_norm(x, None, None, weight, bias, True), "relu", *residual)
+        conv = getattr(functional, f"{'conv_transpose' if case.transposed else 'conv'}{len(case.size)}d")
+        window = {"stride": case.stride, "padding": case.padding, "dilation": case.dilation}
+        return activate(conv(x, weight, *rest, groups=case.groups, **window), case.activation)
+
+    def run(self, steps: int) -> tuple[Tensor, ...]:
+        for _ in range(steps):
+            y = self.forward(*self.inputs)
+            gradients = () if self.case.forward_only else torch.autograd.grad(y, self.inputs, self.dy)
+        synchronize()
+        return (y, *gradients)
+
+    def samples(self) -> data.Samples:
+        samples = []
+        for tensor, operand in zip(self.run(1), data.results(self.case)):
+            positions = data.sample_positions(operand.shape)
+            index = tuple(torch.from_numpy(positions[axis]) for axis in operand.channels_first_axes)
+            samples.append(tensor.detach()[index].float().tolist())
+        return samples
+
+
+class OperatorRunner:
+    def __init__(self, case: Operator) -> None:
+        self.case = case
+
+    def compile(self) -> dict[str, Any]:
+        return {"needs_gib": 3 * sum(operand.bytes for operand in data.arguments(self.case)) / 2**30}
+
+    def first_run(self) -> dict[str, Any]:
+        first_s = timing.seconds(lambda: OperatorStep(self.case, channels_last=True).run(1))
+        return {"first_s": first_s, "samples": OperatorStep(self.case, channels_last=False).samples()}
+
+    def measure(self) -> dict[str, Any]:
+        rows = [
+            {"route": name, **timing.time_operator(OperatorStep(self.case, last).run, trace)}
+            for name, last in (("channels last", True), ("channels first", False))
+        ]
+        return min(rows, key=lambda row: row["ms"])
+
+
+class TorchLayers(Layers):
+    """Makes each module on the first pass, and finds it by position on later ones."""
+
+    def __init__(self, modules: nn.ModuleList) -> None:
+        self.modules, self.used = modules, 0
+
+    def _apply(self, kind: str, x: Tensor, *args: int, **keywords: int) -> Tensor:
+        if self.used == len(self.modules):
+            layout = torch.channels_last_3d if x.ndim == 5 else torch.channels_last
+            module = getattr(nn, kind)(x.shape[1], *args, **keywords)
+            self.modules.append(module.to(DEVICE, memory_format=layout))
+        self.used += 1
+        return self.modules[self.used - 1](x)
+
+    def conv(self, x: Tensor, features: int, k: int, stride: int = 1, groups: int = 1) -> Tensor:
+        return self._apply(f"Conv{x.ndim - 2}d", x, features, k, stride, k // 2, groups=groups, bias=False)
+
+    def conv_transpose(self, x: Tensor, features: int, k: int, stride: int) -> Tensor:
+        return self._apply(
+            f"ConvTranspose{x.ndim - 2}d", x, features, k, stride, (k - stride) // 2, bias=False
+        )
+
+    def norm(self, x: Tensor, activation: str | None, residual: Tensor | None = None) -> Tensor:
+        return activate(self._apply(f"BatchNorm{x.ndim - 2}d", x), activation, residual)
+
+    def max_pool(self, x: Tensor) -> Tensor:
+        return functional.max_pool2d(x, 3, 2, 1)
+
+    def concatenate(self, a: Tensor, b: Tensor) -> Tensor:
+        return torch.cat([a, b], 1)
+
+    def classify(self, x: Tensor) -> Tensor:
+        return self._apply("Linear", x.mean((2, 3)), CLASSES)
+
+
+class NetworkRunner:
+    def __init__(self, case: Network, compiled: bool, profile: bool) -> None:
+        self.case, self.profile, modules = case, profile, nn.ModuleList()
+
+        def loss(x: Tensor) -> Tensor:
+            with torch.autocast(DEVICE, torch.bfloat16):
+                return (case.apply(TorchLayers(modules), x).float() - 1).square().mean()
+
+        # One untuned sample makes the modules. At the real batch size its plans would be kept.
+        torch.backends.cudnn.benchmark = False
+        loss(fill(Operand((1, *case.shape[1:]), "bfloat16"), 0))
+        torch.backends.cudnn.benchmark = True
+        self.optimizer = torch.optim.SGD(modules.parameters(), 1e-3, 0.9, fused=True)
+        self.loss = torch.compile(loss, fullgraph=True, dynamic=False) if compiled else loss
+
+    def _steps(self) -> timing.Run:
+        x = fill(Operand(self.case.shape, "bfloat16"), 0)
+
+        def run(steps: int) -> None:
+            for _ in range(steps):
+                self.loss(x).backward()
+                self.optimizer.step()
+                self.optimizer.zero_grad()
+            synchronize()
+
+        return run
+
+    def compile(self) -> dict[str, Any]:
+        return {"needs_gib": self.case.torch_gib}
+
+    def first_run(self) -> dict[str, Any]:
+        run = self._steps()
+        row = {"first_s": timing.seconds(run, 1)}
+        if not ON_GPU:
+            return row
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        run(1)
+        return {**row, "gib": (torch.cuda.max_memory_allocated() - before) / 2**30}
+
+    def measure(self) -> dict[str, Any]:
+        return timing.time_network(self._steps(), trace if self.profile else None)
+
+
+def load(task: Task, profile: bool) -> OperatorRunner | NetworkRunner:
+    if isinstance(task.case, Network):
+        return NetworkRunner(task.case, task.contender == "compile", profile)
+    return OperatorRunner(task.case)

@@ -1,0 +1,86 @@
+"""A process that runs one contender's tasks, a stage at a time, when the parent says so."""
+
+import contextlib
+import importlib
+import multiprocessing
+import os
+import signal
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from benchmarks.tasks import CONTENDERS, Task
+
+
+class WorkerLost(Exception):
+    """The process died or ran out of time, and what it had compiled is gone."""
+
+
+def _environment(contender: str, caches: Path) -> dict[str, str]:
+    defaults = {
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async",  # The one whose memory can be handed back.
+        "JAX_ENABLE_COMPILATION_CACHE": "false",
+    }
+    for name in "JAX_CUDNN_CONV_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH":
+        defaults[name] = str(caches / name)
+    return {**defaults, **os.environ, **CONTENDERS[contender].environment}
+
+
+def _serve(parent: Connection, contender: str, caches: Path, profile: bool) -> None:
+    os.setsid()  # So that the compilers that it starts end with it.
+    os.environ.update(_environment(contender, caches))
+    framework = importlib.import_module(f"benchmarks.{CONTENDERS[contender].framework}_runner")
+    parent.send(framework.start())
+    runners = {}
+    with contextlib.suppress(EOFError):
+        while True:
+            stage, task, keep_gib = parent.recv()
+            framework.reset_memory(keep_gib)
+            try:
+                if stage == "compile":
+                    runners[task.set, task.case.name] = framework.load(task, profile)
+                reply = getattr(runners[task.set, task.case.name], stage)()
+            except Exception as error:
+                reply = {"error": f"{type(error).__name__}: {error}"[:500]}
+                if type(error).__name__ != "UnsupportedError":
+                    traceback.print_exc()
+            framework.reset_memory(0)
+            parent.send(reply)
+
+
+class Worker:
+    def __init__(self, contender: str, caches: Path, profile: bool) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, child = context.Pipe()
+        self._process = context.Process(target=_serve, args=(child, contender, caches, profile))
+        self._process.start()
+        child.close()
+
+    def send(self, stage: str, task: Task, keep_gib: float) -> None:
+        with contextlib.suppress(OSError):  # `receive` reports a dead process.
+            self._pipe.send((stage, task, keep_gib))
+
+    def receive(self, until: Callable[[], float]) -> dict[str, Any]:
+        """The next reply; the first one names the versions. `until` may change while waiting."""
+        try:
+            while not self._pipe.poll(0.2):
+                if time.monotonic() > until():
+                    raise WorkerLost("it ran out of time")
+            return self._pipe.recv()
+        except (EOFError, OSError):
+            self._process.join(5)
+            raise WorkerLost(f"its process ended with status {self._process.exitcode}") from None
+
+    def kill(self) -> None:
+        if self._process.exitcode is None and self._process.pid:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.kill()
+
+    def join(self) -> None:
+        """Waits until the process has left the card."""
+        self._process.join()
