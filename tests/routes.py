@@ -1,0 +1,41 @@
+"""Runs a test on the default route and, on a GPU, on each native route forced."""
+
+import pytest
+
+import jax_cudnn_conv as jcc
+
+# The named problems for which cuDNN has no engine. Forcing it on them must raise.
+WITHOUT_CUDNN_ENGINE = {
+    "hard-stride-with-dilation",
+}
+
+
+class Refused:
+    """Stands in for a problem that its route cannot run."""
+
+    def __init__(self, problem):
+        self.problem = problem
+
+    def check(self, **arrays):
+        with pytest.raises(jcc.UnsupportedError, match="cuDNN"):
+            self.problem.check(**arrays)
+
+
+def forced(*routes):
+    """Parameters for `implementation`: the default, then `routes`, which are skipped without a GPU."""
+    natives = [pytest.param(route, marks=pytest.mark.gpu) for route in routes]
+    return [pytest.param(None, id="default"), *natives]
+
+
+def over_routes(prefix, problems):
+    """Parametrises `problem` over a dictionary of named problems and the routes that support each."""
+    parameters = []
+    for suffix, problem in problems.items():
+        name = f"{prefix}-{suffix}"
+        parameters.append(pytest.param(problem, id=f"{name}-default"))
+        for route in problem.native_routes:
+            bound = problem.but(implementation=route)
+            if route == "cudnn" and name in WITHOUT_CUDNN_ENGINE:
+                bound = Refused(bound)
+            parameters.append(pytest.param(bound, id=f"{name}-{route}", marks=pytest.mark.gpu))
+    return pytest.mark.parametrize("problem", parameters)
