@@ -63,12 +63,16 @@ class ConvPass(Pass):
         geometry, accumulator = self.geometry, accumulator_type(a.dtype)
         dtype = accumulator if self.wide else np.dtype(a.dtype)
         if self.op == "wgrad":
-            return [Result((*geometry.kernel_size, a.shape[-1] // geometry.groups, b.shape[-1]), dtype, "sum")]
+            return [
+                Result((*geometry.kernel_size, a.shape[-1] // geometry.groups, b.shape[-1]), dtype, "sum")
+            ]
         if self.op == "fprop":
             shape = (a.shape[0], *geometry.output_size, b.shape[-1])
         else:
             shape = (a.shape[0], *geometry.input_size, b.shape[-2] * geometry.groups)
-        return [Result(shape, dtype)] + [Result((3, shape[-1]), accumulator, "moments")] * self.epilogue.moments
+        return [Result(shape, dtype)] + [
+            Result((3, shape[-1]), accumulator, "moments")
+        ] * self.epilogue.moments
 
     def stacked(self, size: int) -> "ConvPass":
         geometry = dataclasses.replace(self.geometry, groups=self.geometry.groups * size)

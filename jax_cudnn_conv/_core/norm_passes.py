@@ -92,7 +92,9 @@ class _Backward(Pass):
     activation: Activation = IDENTITY
     inplace: bool = False
 
-    def gradient_and_deviation(self, dy: Array, x: Array, vectors: Array, *residual: Array) -> tuple[Array, Array]:
+    def gradient_and_deviation(
+        self, dy: Array, x: Array, vectors: Array, *residual: Array
+    ) -> tuple[Array, Array]:
         center, gain, shift = vectors[:3]
         dy, x = dy.astype(center.dtype), x.astype(center.dtype)
         if self.inplace:

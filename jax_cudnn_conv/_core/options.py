@@ -12,8 +12,19 @@ from typing import Any
 import jax
 import platformdirs
 
-_XLA_DETERMINISM = re.compile(r"--xla_gpu_(deterministic|exclude_nondeterministic)_ops(=(true|1))?(\s|$)", re.I)
-_TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+_XLA_DETERMINISM = re.compile(
+    r"--xla_gpu_(deterministic|exclude_nondeterministic)_ops(=(true|1))?(\s|$)", re.I
+)
+_TRUTH = {
+    "1": True,
+    "true": True,
+    "yes": True,
+    "on": True,
+    "0": False,
+    "false": False,
+    "no": False,
+    "off": False,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +35,9 @@ class Options:
     workspace_limit_mb: float = 1024.0
     blocked_engines: tuple[int, ...] = ()
     # Left out of the repr, which names a pass in compiled programs: where the cache lies changes no plan.
-    cache_dir: Path | None = dataclasses.field(default=platformdirs.user_cache_path("jax_cudnn_conv"), repr=False)
+    cache_dir: Path | None = dataclasses.field(
+        default=platformdirs.user_cache_path("jax_cudnn_conv"), repr=False
+    )
     forward_mode: bool = dataclasses.field(default=False, repr=False)
 
     @property

@@ -86,6 +86,6 @@ batching.primitive_batchers[pass_p] = _batch
 mlir.register_lowering(pass_p, _lower)
 # JAX looks for custom_partitioning before lowering, to decide whether to supply the devices that it needs.
 prim_requires_devices_during_lowering.add(pass_p)
-mlir.register_lowering(_shard_p, functools.partial(_lower_shard, "other"))
+mlir.register_lowering(_shard_p, functools.partial(_lower_shard, "another platform"))
 for _platform in ("cpu", "cuda"):
     mlir.register_lowering(_shard_p, functools.partial(_lower_shard, _platform), platform=_platform)

@@ -1,0 +1,52 @@
+cmake_minimum_required(VERSION 3.26...4.1)
+project(jax_cudnn_conv LANGUAGES CXX)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+find_package(nanobind CONFIG REQUIRED)
+
+# The compiler and the headers are build requirements from PyPI, so no CUDA toolkit is needed.
+function(wheel_path out distribution path)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+      "import importlib.metadata as m; print(m.distribution('${distribution}').locate_file('${path}'))"
+    OUTPUT_VARIABLE result OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${out} "${result}" PARENT_SCOPE)
+endfunction()
+
+wheel_path(CUDA_ROOT nvidia-cuda-nvcc nvidia/cu13)
+wheel_path(CUDNN_INCLUDE nvidia-cudnn-cu13 nvidia/cudnn/include)
+wheel_path(FRONTEND_INCLUDE nvidia-cudnn-frontend include)
+wheel_path(XLA_INCLUDE jaxlib jaxlib/include)
+
+set(CMAKE_CUDA_COMPILER "${CUDA_ROOT}/bin/nvcc")
+# The wheel's nvcc searches lib64/, but the wheel ships lib/.
+string(APPEND CMAKE_CUDA_FLAGS " \"-L${CUDA_ROOT}/lib\"")
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+  # 100 also carries PTX, which the driver compiles for any later architecture.
+  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90-real 100 120-real)
+endif()
+enable_language(CUDA)
+
+nanobind_add_module(_ext STABLE_ABI NOMINSIZE
+  cpp/kernels/depthwise_data.cu
+  cpp/kernels/depthwise_filter.cu
+  cpp/kernels/norm_backward.cu
+  cpp/kernels/norm_forward.cu
+  cpp/kernels/clock.cu
+  cpp/cudnn/graph.cc
+  cpp/cudnn/plans.cc
+  cpp/handlers/cudnn_calls.cc
+  cpp/handlers/kernel_calls.cc
+  cpp/bindings.cc)
+set_target_properties(_ext PROPERTIES CXX_STANDARD 17 CUDA_STANDARD 17
+  CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
+target_include_directories(_ext PRIVATE cpp)
+target_include_directories(_ext SYSTEM PRIVATE
+  "${CUDA_ROOT}/include" "${CUDNN_INCLUDE}" "${FRONTEND_INCLUDE}" "${XLA_INCLUDE}")
+# No cuDNN is linked: the extension adopts the one that JAX loads.
+target_compile_definitions(_ext PRIVATE NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING CUDNN_FRONTEND_SKIP_JSON_LIB)
+target_compile_options(_ext PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+# Building graphs is not hot, and the frontend compiles much faster at -O1.
+set_source_files_properties(cpp/cudnn/graph.cc PROPERTIES COMPILE_OPTIONS -O1)
+target_link_libraries(_ext PRIVATE ${CMAKE_DL_LIBS})
+install(TARGETS _ext LIBRARY DESTINATION jax_cudnn_conv)

@@ -1,0 +1,53 @@
+// cuDNN graphs, from the text that _routes/cudnn_graph.py writes. Nothing in this folder knows JAX or XLA.
+// Failures are thrown as std::runtime_error.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+struct cudnnContext;
+
+namespace jcc {
+
+struct Library {
+  int64_t version, cuda_version;
+  std::string path;
+};
+
+// Adopts the cuDNN that the process has already loaded: a machine often has a second, different one.
+const Library& AdoptCudnn();
+
+cudnnContext* CreateHandle();
+
+struct Engine {
+  std::string name;  // Its number and its knobs.
+  bool compiled_at_runtime;
+};
+
+class Graph {
+ public:
+  // Asks cuDNN's heuristic for engines. With none, `Engines` is empty and `Refusal` says why.
+  Graph(cudnnContext* handle, const std::string& text);
+  ~Graph();
+
+  // In the heuristic's order, without those that the text rules out.
+  const std::vector<Engine>& Engines() const;
+  const std::string& Refusal() const;
+
+  // Makes this the engine that `Execute` runs, if it builds and needs at most `workspace_limit` bytes.
+  bool Build(size_t engine, int64_t workspace_limit);
+  int64_t Workspace() const;
+
+  // `tensors` are those that the text numbers 1, 2 and so on.
+  void Execute(cudnnContext* handle, cudaStream_t stream, const std::vector<void*>& tensors, void* workspace);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace jcc

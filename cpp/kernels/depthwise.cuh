@@ -1,0 +1,110 @@
+// Strips, the unit of work of the depthwise kernels.
+//
+// A strip is kStrip outputs along the last axis, spaced so that they share inputs under any dilation:
+// tap j of output i reads input i * stride + j of an evenly spaced run. A thread loads that run once for
+// a whole row of taps. The threads of a block take the same strip of adjacent rows, so the L1 cache serves
+// the other rows of taps.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/depthwise.h"
+#include "kernels/reduce.cuh"
+
+namespace jcc {
+
+constexpr int kStrip = 8;
+constexpr int kAnyStride = 0;  // As a template argument: known only at run time, and so one tap at a time.
+
+// Division of a number below 2^31 by multiplication.
+struct Divisor {
+  uint32_t value, multiplier, shift = 0;
+
+  explicit Divisor(uint32_t divisor) : value(divisor) {
+    while ((uint64_t{1} << shift) < divisor) ++shift;
+    multiplier = (((uint64_t{1} << shift) - divisor) << 32) / divisor + 1;
+  }
+
+  __device__ uint32_t Divide(uint32_t n) const { return (__umulhi(n, multiplier) + n) >> shift; }
+
+  // Returns the remainder and leaves the quotient in n.
+  __device__ int Take(uint32_t& n) const {
+    const uint32_t quotient = Divide(n), remainder = n - quotient * value;
+    n = quotient;
+    return remainder;
+  }
+};
+
+struct Strip {
+  int sample, depth, height, first;
+};
+
+struct Strips {
+  Divisor height, phases, per_phase, depth;
+  int spacing, width;
+  uint32_t count;
+
+  Strips(int batch, int depth_size, int height_size, int width_size, int output_spacing)
+      : height(height_size),
+        phases(std::min(output_spacing, width_size)),
+        per_phase((width_size - 1) / output_spacing / kStrip + 1),
+        depth(depth_size),
+        spacing(output_spacing),
+        width(width_size),
+        count(batch * depth.value * per_phase.value * phases.value * height.value) {}
+
+  __device__ Strip operator[](uint32_t index) const {
+    Strip strip;
+    strip.height = height.Take(index);
+    strip.first = phases.Take(index);
+    strip.first += per_phase.Take(index) * kStrip * spacing;
+    strip.depth = depth.Take(index);
+    strip.sample = index;
+    return strip;
+  }
+
+  __device__ int64_t FirstPixel(const Strip& strip) const {
+    return ((int64_t{strip.sample} * depth.value + strip.depth) * height.value + strip.height) * width +
+           strip.first;
+  }
+};
+
+__device__ inline bool Within(int position, int size) {
+  return static_cast<uint32_t>(position) < static_cast<uint32_t>(size);
+}
+
+// The inputs that a strip reads for K taps. Those outside the row are zero.
+template <typename T, int V, int S, int K>
+struct Run {
+  static_assert(S != kAnyStride || K == 1);
+  static constexpr int kStep = S == kAnyStride ? 1 : S, kLength = (kStrip - 1) * kStep + K;
+  Pack<T, V> inputs[kLength];
+
+  __device__ Run(const T* row, int size, int channels, int first, int spacing, int stride) {
+    if constexpr (S == kAnyStride) spacing *= stride;
+#pragma unroll
+    for (int i = 0; i < kLength; ++i) {
+      const int position = first + i * spacing;
+      inputs[i] = Pack<T, V>::LoadOrZero(Within(position, size), row + int64_t{position} * channels);
+    }
+  }
+
+  // Calls visit(output, tap, v, value) for each product, converting each input once.
+  template <typename Visit>
+  __device__ __forceinline__ void ForEachProduct(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < kLength; ++i) {
+#pragma unroll
+      for (int v = 0; v < V; ++v) {
+        const float value = inputs[i][v];
+#pragma unroll
+        for (int tap = 0; tap < K; ++tap) {
+          const int output = (i - tap) / kStep;
+          if (i >= tap && (i - tap) % kStep == 0 && output < kStrip) visit(output, tap, v, value);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace jcc

@@ -1,0 +1,38 @@
+// Depthwise convolution, channels last, in three spatial dimensions. Fewer are three with sizes of 1.
+#pragma once
+
+#include "kernels/launch.h"
+
+namespace jcc {
+
+struct DepthwiseAxis {
+  int input, output, kernel, stride, before, dilation;
+};
+
+struct DepthwiseArgs {
+  DType type;  // Not float64.
+  Tiling tiling;
+  int batch, channels;
+  DepthwiseAxis axes[3];
+
+  const void* a;  // fprop: x, dgrad: dy, wgrad: x.
+  const void* b;  // The kernel, (*K, channels); wgrad: dy.
+  void* out;
+
+  // The epilogue of fprop and dgrad. Each pointer may be null.
+  const float* bias;
+  const void* residual;
+  Activation activation;
+  float* moments;  // (3, channels)
+
+  float* workspace;  // With moments: (3, tiling.blocks, channels). wgrad: (parts, *K, channels).
+  int parts;
+};
+
+constexpr int kDepthwiseAccessBytes = 8;
+
+cudaError_t DepthwiseFprop(cudaStream_t stream, const DepthwiseArgs& args);
+cudaError_t DepthwiseDgrad(cudaStream_t stream, const DepthwiseArgs& args);
+cudaError_t DepthwiseWgrad(cudaStream_t stream, const DepthwiseArgs& args);
+
+}  // namespace jcc

@@ -1,0 +1,89 @@
+"""A convolution pass as a cuDNN graph."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .._core.conv_pass import ROLES
+from .._core.errors import UnsupportedError
+from .._core.geometry import Axis, Shape
+from .._core.passes import accumulator_type, is_half
+from . import blocklist, cudnn_graph, native
+from .cudnn_graph import GraphWriter, listed
+from .problem import Problem
+from .route import Route
+
+
+def _dims(problem: Problem, role: str) -> Shape:
+    """cuDNN has no 1D convolution, and wants a kernel's output channels first."""
+    shape = problem.shape(role)
+    first, *spatial, last = (shape[-1], *shape[:-1]) if role == "w" else shape
+    return (first, *[1] * (2 - len(spatial)), *spatial, last)
+
+
+def graph(problem: Problem) -> str:
+    epilogue, dtype = problem.step.epilogue, problem.dtype
+    if epilogue.moments and (problem.options.deterministic or not is_half(dtype)):
+        raise UnsupportedError(
+            "sums of squares in cuDNN's epilogue are neither deterministic nor stable in float32"
+        )
+    axes = [Axis(1)] * (2 - problem.geometry.rank) + [axis.balanced() for axis in problem.geometry.axes]
+    if any(min(axis.before, axis.after) < 0 for axis in axes):
+        raise UnsupportedError("cuDNN has no negative padding")
+    writer = GraphWriter(dtype, *blocklist.ruled_out(problem, native.gpu()))
+    a_dims, b_dims, out_dims = (_dims(problem, role) for role in ROLES[problem.op])
+    per_channel = (*[1] * (len(out_dims) - 1), out_dims[-1])
+    a, b = writer.input(a_dims, dtype), writer.input(b_dims, dtype)
+    addends = [writer.input(per_channel, accumulator_type(dtype))] if epilogue.bias else []
+    addends += [writer.input(out_dims, dtype)] if epilogue.residual else []
+    out = writer.buffer(out_dims, problem.results[0].dtype)
+
+    _, _, strides, before, after, dilation = zip(*axes)
+    steps = [(problem.op, [b], [listed(values) for values in (before, after, strides, dilation)])]
+    # cuDNN's precompiled engines want the residual before the bias.
+    steps += [("add", [addend], []) for addend in reversed(addends)]
+    if epilogue.activation:
+        steps.append((epilogue.activation.name, [], [epilogue.activation.alpha]))  # type: ignore[list-item]
+    writer.chain(a, steps, out)
+    if epilogue.moments:
+        squares = writer.node("multiply", [out, out], [], writer.virtual(out_dims))
+        for values in (out, squares):
+            writer.node("sum", [values], [], writer.buffer(per_channel, accumulator_type(dtype)))
+    return str(writer)
+
+
+def route(problem: Problem, engine: str, workspace: int) -> Route:
+    text, out = graph(problem), problem.results[0]
+    cudnn_graph.build_ahead(text, engine, workspace)
+    sums = (
+        [jax.ShapeDtypeStruct(out.shape[-1:], accumulator_type(out.dtype))]
+        * 2
+        * problem.step.epilogue.moments
+    )
+    # As a layout rather than a transpose, XLA reorders the kernel inside the cast that usually makes it.
+    last = len(out.shape) - 1
+    layouts = {role: (last, *range(last)) if role == "w" else None for role in "xwy"}
+    a_layout, b_layout, out_layout = (layouts[role] for role in ROLES[problem.op])
+
+    def run(*operands: Array) -> list[Array]:
+        result, *totals = native.call(
+            f"cudnn_conv_{problem.op}",
+            [out, *sums],
+            operands,
+            {"graph": text, "engine": engine},
+            workspace,
+            input_layouts=[a_layout, b_layout] + [None] * (len(operands) - 2),
+            output_layouts=[out_layout] + [None] * (len(sums) + 1),
+        )
+        if not totals:
+            return [result]
+        count = float(math.prod(out.shape[:-1]))
+        mean, mean_square = (total / count for total in totals)
+        return [
+            result,
+            jnp.stack([jnp.full_like(mean, count), mean, jnp.maximum(mean_square - mean * mean, 0)]),
+        ]
+
+    return Route("cudnn", run, engine, workspace)

@@ -1,0 +1,114 @@
+"""cuDNN graphs as text, which cpp/cudnn/graph.cc reads, and the engines that can run them.
+
+The text goes into the custom call's attributes. So it is part of JAX's cache key, and an executable that
+was compiled elsewhere can rebuild its plan from it.
+"""
+
+import concurrent.futures
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._core.errors import UnsupportedError
+from .._core.geometry import Shape
+from .._core.passes import accumulator_type
+from . import native
+
+# Without a device no engine can be asked what it needs. The handler takes the first that fits this.
+_WORKSPACE_WITHOUT_A_DEVICE = 256 * 2**20
+
+_builders = concurrent.futures.ThreadPoolExecutor(8, "jax_cudnn_conv")
+
+
+class Tensor(NamedTuple):
+    """Shapes are channels last, with two or three spatial dimensions."""
+
+    number: int  # From 1 for the call's operands and then its results; negative for one inside the graph.
+    shape: Shape
+    dtype: np.dtype
+
+    def __str__(self) -> str:
+        strides = [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
+        dims, strides = ([first, last, *spatial] for first, *spatial, last in (self.shape, strides))
+        return f"{self.number} {np.dtype(self.dtype)} {listed(dims)} {listed(strides)}"
+
+
+def listed(values: Sequence[int]) -> str:
+    return " ".join(map(str, [len(values), *values]))
+
+
+class GraphWriter:
+    def __init__(self, dtype: Any, forbidden_notes: Iterable[str], blocked_engines: Iterable[int]) -> None:
+        self._compute = accumulator_type(dtype)
+        self._buffers, self._virtual = itertools.count(1), itertools.count(-1, -1)
+        gpu = native.gpu()
+        self._lines = [f"# for cuDNN {gpu.cudnn if gpu else 9}", f"compute {self._compute}"]
+        self._lines += [f"forbid {note}" for note in forbidden_notes] + [
+            f"block {n}" for n in blocked_engines
+        ]
+
+    def buffer(self, shape: Shape, dtype: Any) -> Tensor:
+        return Tensor(next(self._buffers), shape, dtype)
+
+    def virtual(self, shape: Shape, dtype: Any = None) -> Tensor:
+        return Tensor(next(self._virtual), shape, dtype or self._compute)
+
+    def input(self, shape: Shape, dtype: Any) -> Tensor:
+        tensor = self.buffer(shape, dtype)
+        self._lines.append(f"input {tensor}")
+        return tensor
+
+    def node(self, op: str, inputs: Sequence[Tensor], parameters: Sequence[Any], *outputs: Tensor) -> Tensor:
+        self._lines.append(
+            " ".join(map(str, [op, *(tensor.number for tensor in inputs), *parameters, *outputs]))
+        )
+        return outputs[0]
+
+    def chain(
+        self, first: Tensor, steps: Sequence[tuple[str, Sequence[Tensor], Sequence[Any]]], out: Tensor
+    ) -> None:
+        """Nodes that each take the last one's output as their first input, ending in `out`."""
+        for i, (op, others, parameters) in enumerate(steps, 1):
+            first = self.node(
+                op, [first, *others], parameters, out if i == len(steps) else self.virtual(out.shape)
+            )
+
+    def __str__(self) -> str:
+        return "\n".join(self._lines)
+
+
+class Engine(NamedTuple):
+    name: str  # Empty without a device.
+    compiled_at_runtime: bool = False
+
+
+@functools.lru_cache(maxsize=1024)
+def engines(graph: str) -> list[Engine]:
+    """In the order of cuDNN's heuristic."""
+    gpu = native.gpu()
+    if gpu is None:
+        return [Engine("")]
+    try:
+        return list(itertools.starmap(Engine, native.extension().list_engines(gpu.ordinal, graph)))
+    except ValueError as error:
+        raise UnsupportedError(f"cuDNN has no engine: {' '.join(str(error).split())[:400]}") from None
+
+
+def build(graph: str, engine: str, limit: int) -> int:
+    """Builds the plan, and returns the bytes of its workspace."""
+    gpu = native.gpu()
+    if gpu is None:
+        return min(limit, _WORKSPACE_WITHOUT_A_DEVICE)
+    try:
+        return native.extension().build_plan(gpu.ordinal, graph, engine, limit)
+    except RuntimeError as error:
+        raise UnsupportedError(str(error)) from None
+
+
+def build_ahead(graph: str, engine: str, workspace: int) -> None:
+    """Starts a build while XLA compiles, since some take seconds. The handler reports any failure."""
+    _builders.submit(build, graph, engine, workspace)

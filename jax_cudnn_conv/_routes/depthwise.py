@@ -1,0 +1,84 @@
+"""Depthwise convolution on our own kernels."""
+
+import math
+
+import numpy as np
+from jax import Array
+
+from .._core.errors import UnsupportedError
+from .._core.geometry import Axis
+from . import native
+from .problem import Problem
+from .route import Route
+from .tiling import Tiling, ceil_div, parts_within
+
+_ACCESS_BYTES = 8
+_MOST_LANES = 32
+_STRIP = 8
+_INDEX_LIMIT = 2**30  # The kernels count positions, weights and strips, but not elements, in 32 bits.
+_DATA_WAVES = 4
+_FILTER_WAVES = 3
+_LEAST_STRIPS_PER_PART = 8
+
+
+def _strips(problem: Problem) -> int:
+    """As `Strips` in cpp/kernels/depthwise.cuh counts them."""
+    *_, last = problem.geometry.axes
+    *rows, width, _ = problem.shape("x" if problem.op == "dgrad" else "y")
+    spacing = math.lcm(last.stride, last.dilation) if problem.op == "dgrad" else last.dilation
+    return math.prod(rows) * min(spacing, width) * ceil_div(width, spacing * _STRIP)
+
+
+def _tap_groups(problem: Problem) -> int:
+    """How many threads share the taps of one channel in wgrad."""
+    *_, last = problem.geometry.axes
+    return problem.geometry.taps // last.kernel * ceil_div(last.kernel, {1: 7, 2: 5}.get(last.stride, 1))
+
+
+def _check(problem: Problem) -> None:
+    if problem.group_channels != (1, 1):
+        raise UnsupportedError(
+            "the only convolution among our kernels is the depthwise one, with groups equal to the input's "
+            f"{problem.channels_in} channels; got groups={problem.geometry.groups}"
+        )
+    if problem.dtype == np.float64 or problem.step.wide:
+        raise UnsupportedError("the depthwise kernels take float16, bfloat16 and float32, not float64")
+    reaches = [
+        axis.size + abs(axis.before) + abs(axis.after) + axis.extent + _STRIP * axis.stride * axis.dilation
+        for axis in problem.geometry.axes
+    ]
+    if max(*reaches, problem.size("w"), _strips(problem)) >= _INDEX_LIMIT:
+        raise UnsupportedError("the depthwise kernels need each dimension and the kernel's size below 2^30")
+
+
+def route(problem: Problem) -> Route:
+    _check(problem)
+    epilogue, channels, limit = problem.step.epilogue, problem.channels_in, problem.options.workspace_limit
+    tiling = Tiling.of(channels, problem.dtype.itemsize, _ACCESS_BYTES, _MOST_LANES)
+    blocks = min(tiling.blocks_in(_DATA_WAVES), ceil_div(_strips(problem), tiling.block_rows))
+    parts = workspace = 0
+    if problem.op == "wgrad":
+        workers = tiling.blocks_in(_FILTER_WAVES) * tiling.block_rows
+        parts = max(1, min(workers // _tap_groups(problem), _strips(problem) // _LEAST_STRIPS_PER_PART))
+        parts = parts_within(limit, parts, 4 * problem.size("w"))
+        workspace = parts * 4 * problem.size("w")
+    elif epilogue.moments:
+        blocks = parts_within(limit, min(blocks, tiling.blocks_in(1)), 3 * 4 * channels)
+        workspace = blocks * 3 * 4 * channels
+
+    axes = [Axis(1)] * (3 - problem.geometry.rank) + list(problem.geometry.axes)
+    attributes = tiling.attributes(blocks, epilogue.activation) | {
+        "axes": np.array(
+            [(a.size, a.output, a.kernel, a.stride, a.before, a.dilation) for a in axes], np.int32
+        ).ravel(),
+        "parts": np.int64(parts),
+        "bias": epilogue.bias,
+        "residual": epilogue.residual,
+        "moments": epilogue.moments,
+    }
+    name = f"depthwise_{problem.op}"
+
+    def run(*operands: Array) -> list[Array]:
+        return native.call(name, problem.results, operands, attributes, workspace)
+
+    return Route("cuda", run, name, workspace)
