@@ -33,7 +33,7 @@ class Norm(Problem):
 
     @property
     def native_routes(self):
-        plain = self.mask is None and not self.inplace and self.dtype != "float64"
+        plain = self.mask is None and not self.inplace
         return ("cudnn", "cuda") if plain and self.channels % 8 == 0 else ("cuda",)
 
     @property

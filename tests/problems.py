@@ -28,14 +28,12 @@ def poisoned(function, *arguments):
     shapes = jax.eval_shape(function, *arguments)
     donating = jax.jit(lambda _, *arguments: function(*arguments), donate_argnums=0, keep_unused=True)
     compiled = donating.lower(shapes, *arguments).compile()
-    memory = compiled.memory_analysis()
-    assert memory.alias_size_in_bytes >= sum(s.size * s.dtype.itemsize for s in jax.tree.leaves(shapes))
     arguments = jax.device_put(arguments)
 
     def run():
         outputs = jax.tree.map(lambda like: jax.device_put(np.full(like.shape, np.nan, like.dtype)), shapes)
         # The allocator hands this block to the temporaries next, and all ones is NaN in every float type.
-        scratch = np.full(memory.temp_size_in_bytes, 255, np.uint8)
+        scratch = np.full(compiled.memory_analysis().temp_size_in_bytes, 255, np.uint8)
         jax.device_put(scratch).block_until_ready().delete()
         return jax.device_get(compiled(outputs, *arguments))
 

@@ -1,4 +1,4 @@
-"""Values, statistics and gradients of `batch_norm`. Forced onto our kernels, every result must also repeat."""
+"""Values, statistics and gradients of `batch_norm`. On our kernels, every result must also repeat."""
 
 import jax
 import jax.numpy as jnp

@@ -32,6 +32,7 @@ CONVOLUTIONS = {
     "valid-leaves-a-remainder": Conv((9, 10), (2, 3), strides=(2, 4), padding="VALID"),
     "negative-padding": Conv((9, 8), padding=((-2, 1), (-1, -1))),
     "negative-padding-strided": Conv((11, 8), dtype="float16", strides=2, padding=((1, -3), (-1, 2))),
+    "padding-beyond-the-kernel-on-one-side": Conv((4, 3), padding=((5, 0), (0, 4))),
     "padding-beyond-the-kernel": Conv((4, 3), (2, 1), padding=((5, 3), (2, 4))),
     "kernel-beyond-the-input": Conv((2, 1), (5, 3), dtype="bfloat16", padding="SAME"),
     "stride-beyond-the-kernel": Conv((11, 9), (2, 1), dtype="float16", strides=(4, 3)),

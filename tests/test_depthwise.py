@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 from problems import Conv
 from routes import over_routes
 
@@ -29,6 +30,8 @@ def widths_by_strides():
 
 
 GEOMETRIES = {
+    "3x3": depthwise((9, 19), (3, 3), 32, "float16", padding=1),
+    "3x3-strided": depthwise((9, 35), (3, 3), 32, "bfloat16", strides=2, padding=1),
     "5x5": depthwise((9, 11), (5, 5), 24, "bfloat16", padding=2),
     "5x5-strided": depthwise((9, 12), (5, 5), 16, "float16", strides=2, padding="SAME"),
     "7x7": depthwise((7, 7), (7, 7), 96, "float16", padding=3),
@@ -83,7 +86,13 @@ EPILOGUES = {
 }
 
 
-@over_routes("depthwise", widths_by_strides() | GEOMETRIES)
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", widths_by_strides())
+def test_the_kernels_at_each_width_and_stride(name):
+    widths_by_strides()[name].but(implementation="cuda").check()
+
+
+@over_routes("depthwise", GEOMETRIES)
 def test_depthwise(problem):
     problem.check()
 

@@ -45,7 +45,8 @@ def lowered(problem, route, wanted=()):
     ],
 )
 def test_only_the_passes_that_are_used_are_emitted(problem, route, prefix, transposed, wanted, passes):
-    text = lowered(problem.but(transposed=transposed, bias=True, activation="relu"), route, wanted)
+    # Without a stride, dgrad may run as fprop.
+    text = lowered(problem.but(transposed=transposed, strides=2, bias=True, activation="relu"), route, wanted)
     assert call_names(text) == [f"{prefix}_{name}" for name in passes]
     assert "stablehlo.convolution" not in text
 
@@ -106,12 +107,6 @@ def test_cudnn_has_no_axis_name():
 
     with pytest.raises(jcc.UnsupportedError, match="axis_name"):
         jax.eval_shape(jax.vmap(synchronised, axis_name="i"), np.ones((2, 4, 8), np.float32))
-
-
-@pytest.mark.gpu
-def test_cudnn_has_no_float64_batch_norm():
-    with pytest.raises(jcc.UnsupportedError, match="cuDNN"):
-        NORM.but(dtype="float64", implementation="cudnn").check()
 
 
 @pytest.mark.parametrize("route", ["cudnn", "cuda"])

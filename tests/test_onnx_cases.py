@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import pkgutil
 
 import jax
 import numpy as np
@@ -12,8 +13,10 @@ from onnx.backend.test.case import node
 import jax_cudnn_conv as jcc
 
 # Importing a case module registers its cases. `collect_testcases` would import those of every operator.
-for module in ("conv", "convtranspose", "batchnorm"):
-    importlib.import_module(f"{node.__name__}.{module}")
+for module in pkgutil.iter_modules(node.__path__):
+    # Releases differ in the name of the last.
+    if module.name in ("conv", "convtranspose", "batchnorm", "batch_normalization"):
+        importlib.import_module(f"{node.__name__}.{module.name}")
 
 AUTO_PAD = {b"SAME_UPPER": "SAME", b"SAME_LOWER": "SAME_LOWER", b"VALID": "VALID"}
 
