@@ -94,15 +94,22 @@ class ConvPass(Pass):
     def _convolve(self, a: Array, b: Array, result: Result) -> Array:
         geometry = self.geometry
         spatial = "DHW"[-geometry.rank :]
-        forward = functools.partial(
+        convolve = functools.partial(
             lax.conv_general_dilated,
             window_strides=geometry.strides,
-            padding=geometry.padding,
             rhs_dilation=geometry.dilation,
             dimension_numbers=(f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
             feature_group_count=geometry.groups,
             precision=self.precision,
         )
+
+        def forward(x: Array, w: Array) -> Array:
+            if all(0 <= pad < axis.extent for axis in geometry.axes for pad in (axis.before, axis.after)):
+                return convolve(x, w, padding=geometry.padding)
+            # XLA's CPU convolution reads out of bounds when it crops, as the gradient of wider padding does.
+            widths = [(*pair, 0) for pair in ((0, 0), *geometry.padding, (0, 0))]
+            return convolve(lax.pad(x, jnp.zeros((), x.dtype), widths), w, padding="VALID")
+
         if self.op == "fprop":
             return forward(a, b)
         like = jnp.zeros_like(a, shape=result.shape)
