@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ from benchmarks.worker import Worker, WorkerLost
 PROCESSES_PER_JOB = 2  # A worker that has compiled waits for its turn, and another takes its core.
 CONTEXT_GIB = 0.7  # What an idle process holds on the card.
 TUNING_GIB = 1  # On average: most of compiling needs no device memory.
-MEASURE_TIMEOUT = 30
+MEASURE_SECONDS = 0.3  # For an operator, roughly. A network takes three times that.
+MEASURE_TIMEOUT = 60
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,9 @@ class Wave:
         self.ready: list[tuple[Worker, Task]] = []
         # Compiling ends in time to measure, and no case starts just before that.
         left = settings.deadline - time.monotonic()
-        measuring = sum(1 if isinstance(t.case, Network) else 0.3 for group in self.groups for t in group)
+        measuring = MEASURE_SECONDS * sum(
+            3 if isinstance(t.case, Network) else 1 for t in chain(*self.groups)
+        )
         self.cutoff = settings.deadline - min(measuring, 0.4 * left)
         self.last_start = self.cutoff - min(15, 0.1 * left)
 

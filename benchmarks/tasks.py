@@ -74,9 +74,9 @@ class Task:
             return 20 + 0.7 * len(self.case.work())
         if self.contender == "torch":
             return 10 if isinstance(self.case, Network) else 2
-        if self.contender == "xla" or isinstance(self.case, Network) or not self.runs:
+        if self.contender == "xla" or not self.runs:
             return self.case.xla_seconds
-        return min(self.case.xla_seconds, 4)
+        return 8 + 3 * len(set(self.case.work())) if isinstance(self.case, Network) else 4
 
 
 def select(sets: Mapping[str, Sequence[Case]], words: Sequence[str], contenders: Sequence[str]) -> list[Task]:
@@ -100,9 +100,7 @@ def select(sets: Mapping[str, Sequence[Case]], words: Sequence[str], contenders:
 
 def _pack(tasks: Iterable[Task], limit: float) -> list[list[Task]]:
     def fits(task: Task, group: list[Task]) -> bool:
-        # Short groups of operators fill the gaps that wrong guesses leave between the networks.
-        room = limit if isinstance(task.case, Network) else limit / 2
-        return task.company == group[0].company and sum(t.seconds for t in (task, *group)) <= room
+        return task.company == group[0].company and sum(t.seconds for t in (task, *group)) <= limit
 
     groups: list[list[Task]] = []
     for task in sorted(tasks, key=lambda task: -task.seconds):
@@ -130,5 +128,5 @@ def share(tasks: Sequence[Task], jobs: int, processes: int) -> list[list[Task]]:
         # The guesses are rough, and a long group that overruns keeps every other core waiting.
         return max(len(groups), processes), max(cores) + _duration(groups[0])
 
-    limits = [math.inf, *(START_SECONDS * 1.2**power for power in range(4, 24))]
+    limits = [math.inf, *(START_SECONDS * 1.1**power for power in range(40))]
     return min((sorted(_pack(tasks, limit), key=_duration, reverse=True) for limit in limits), key=badness)

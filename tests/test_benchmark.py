@@ -1,0 +1,149 @@
+"""The benchmark's arithmetic, checks and tables, and one whole run. No test looks at a real time."""
+
+import json
+import os
+import time
+
+import jax
+import numpy as np
+import pytest
+
+from benchmarks import data, jax_runner, report, tables, timing
+from benchmarks.__main__ import main
+from benchmarks.cases import case_sets
+from benchmarks.problems import Conv, Network, Norm, floor_ms
+from benchmarks.results import Results
+from benchmarks.tasks import Task
+from benchmarks.worker import Worker, WorkerLost
+
+SETS = case_sets(0)
+
+
+def test_floors():
+    # 1e9 multiplications and additions, or 6e6 bytes, in each of three passes.
+    square = Conv("", 1, (1000,), 1000, 1000, 1)
+    assert floor_ms(square, tflops=1, terabytes=1) == pytest.approx(3 * 2)
+    assert floor_ms(square, tflops=1000, terabytes=1) == pytest.approx(3 * 0.006)
+    assert floor_ms(Norm("", (1000, 500), residual=True), 1, 1) == pytest.approx(10 * 0.001)
+    # ResNet-50 is known for 4.09e9 multiplications an image.
+    assert sum(work.flops for work in SETS["networks"][0].work()) / 256 == pytest.approx(6 * 4.09e9, rel=0.02)
+
+
+def test_names_are_unique_and_the_seed_draws_the_unseen_set():
+    names = [case.name for cases in SETS.values() for case in cases]
+    assert len(names) == len(set(names))
+    assert len(SETS["unseen"]) == 20
+    assert SETS["unseen"] == case_sets(0)["unseen"] != case_sets(1)["unseen"]
+
+
+def test_device_time_leaves_out_gaps_overlap_and_the_host():
+    def line(name, *spans):
+        events = (
+            f"events {{metadata_id: 1 offset_ps: {a * 10**9} duration_ps: {n * 10**9}}}" for a, n in spans
+        )
+        return f'lines {{name: "{name}" {" ".join(events)}}}'
+
+    kernel = 'event_metadata {key: 1 value {id: 1 name: "loop_fusion_12"}}'
+    gpu = line("Stream #1", (0, 4), (10, 2)) + line("Stream #2", (1, 1), (3, 2)) + line("XLA Ops", (0, 50))
+    host = line("Stream", (0, 90))
+    text = f'planes {{name: "/device:GPU:0" {gpu} {kernel}}} planes {{name: "/host:CPU" {host}}}'
+    events = jax_runner.device_events(jax.profiler.ProfileData.from_text_proto(text))
+    row = timing.time_operator(lambda steps: time.sleep(steps * timing.WINDOW_SECONDS), lambda run: events)
+    assert row == {"ms": 7, "clock": "device", "kernels": [{"name": "loop_fusion", "ms": 9, "calls": 4}]}
+
+
+@pytest.mark.parametrize("name", ["T 4x4/2 64>3 @64", "channels first dw 3x3 144 @56", "bn+add+relu 256 @56"])
+def test_ours_and_xla_get_the_same_data_in_their_own_layouts(name):
+    [case] = [case.tiny() for cases in SETS.values() for case in cases if case.name == name]
+    runners = [jax_runner.load(Task("", case, who), profile=False) for who in ("jcc", "xla")]
+    ours, stock = ((runner.compile() | runner.first_run())["samples"] for runner in runners)
+    assert len(ours) == 1 + len(case.inputs)
+    assert data.difference(ours, stock) < data.tolerance(case)
+
+
+@pytest.mark.parametrize(("factor", "agrees"), [(1.001, True), (1.05, False), (0, False), (np.nan, False)])
+def test_a_later_run_is_checked_against_an_earlier_one(factor, agrees, tmp_path):
+    values, path = data.noise(0)[:256], tmp_path / "results.json"
+    for who, gradient in ("xla", values), ("jcc", values * factor):
+        results = Results(path, 1, 1)
+        results.update(
+            Task("dense", SETS["dense"][0], who), {"ms": 1, "samples": [values.tolist(), gradient.tolist()]}
+        )
+        results.close()
+    rows = json.loads(path.read_text())["rows"]
+    assert [(row["contender"], row.get("agrees")) for row in rows] == [("xla", None), ("jcc", agrees)]
+    assert len(tables.faults(rows)) == tables.operator_table(rows, "dense").count("wrong") == (not agrees)
+
+
+def rows_of(set_name, **times):
+    return [
+        {"set": set_name, "case": case.name, "contender": who, "ms": ms, "floor_ms": 0.5}
+        for who, each in times.items()
+        for case, ms in zip(SETS[set_name], each)
+    ]
+
+
+def cells(table):
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()[2:]]
+
+
+def test_summaries_compare_with_the_fastest_peer_of_each_case():
+    rows = rows_of("dense", jcc=[1, 2], xla=[8, 4], torch=[2, 16])
+    rows += rows_of("networks", jcc=[10], xla=[40], torch=[30], compile=[15])
+    texts = tables.render({}, rows)
+    assert cells(texts["operator-summary"]) == [["dense", "2", "4.00x", "4.00x", "2.00x", "2.00x", "2.00x"]]
+    assert cells(texts["network-summary"]) == [
+        ["`resnet50`", "10.0", "40.0", "30.0", "15.0", "4.00x", "1.50x"]
+    ]
+
+
+def test_report_rewrites_only_the_marked_regions(tmp_path):
+    rows = rows_of("dense", jcc=[1], xla=[3]) + rows_of("networks", jcc=[1], xla=[2])
+    (tmp_path / "results.json").write_text(json.dumps({"machine": {}, "rows": rows}))
+    (tmp_path / "docs").mkdir()
+    page = "Before.\n<!-- benchmark: dense -->\n{}<!-- /benchmark -->\nAfter.\n"
+    (tmp_path / "README.md").write_text(page.format("stale\n"))
+    report.main([str(tmp_path / "results.json"), "--root", str(tmp_path)])
+    assert (tmp_path / "README.md").read_text() == page.format(
+        f"\n{tables.operator_table(rows, 'dense')}\n\n"
+    )
+    assert (tmp_path / "docs/performance.png").read_bytes().startswith(b"\x89PNG")
+    with pytest.raises(ValueError, match="no table 'dense'"):
+        report.fill_regions(page.format(""), {"norm": ""})
+
+
+def raising(layers, x):
+    raise ValueError("no such layer")
+
+
+def crashing(layers, x):
+    os._exit(3)
+
+
+def test_a_worker_outlives_an_error_and_its_death_is_noticed(tmp_path):
+    worker, limit = Worker("xla", tmp_path, profile=False), time.monotonic() + 300
+    try:
+        with pytest.raises(WorkerLost, match="out of time"):
+            worker.receive(lambda: 0)
+        assert worker.receive(lambda: limit)["jax"] == jax.__version__
+        worker.send("compile", Task("networks", Network("", raising, (1,), 1, 1), "xla"), 0)
+        assert worker.receive(lambda: limit) == {"error": "ValueError: no such layer"}
+        worker.send("compile", Task("networks", Network("", crashing, (1,), 1, 1), "xla"), 0)
+        with pytest.raises(WorkerLost, match="status 3"):
+            worker.receive(lambda: limit)
+    finally:
+        worker.kill()
+
+
+def test_a_whole_run(tmp_path, capsys):
+    path = tmp_path / "new folder" / "results.json"
+    choice = ["--cases", "t 1D K16", "--sets", "transposed", "--contenders", "jcc", "xla"]
+    assert main([*choice, "--tiny", "--no-warm", "--jobs", "2", "--output", str(path)]) == 0
+    rows = {row["contender"]: row for row in json.loads(path.read_text())["rows"]}
+    assert rows["jcc"]["agrees"]
+    assert rows["jcc"]["route"] in capsys.readouterr().out
+    clock = "device" if jax.default_backend() == "gpu" else "wall"
+    assert [(row["clock"], row["jobs"], row["ms"] > 0) for row in rows.values()] == [(clock, 2, True)] * 2
+    with pytest.raises(SystemExit):
+        main([*choice, "--output", str(path)])
+    assert "would mix tiny cases" in capsys.readouterr().err
