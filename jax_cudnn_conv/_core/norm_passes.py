@@ -15,6 +15,11 @@ from .activations import IDENTITY, Activation
 from .passes import Pass, Result, accumulator_type
 
 
+def stack_rows(rows: Sequence[Array]) -> Array:
+    """`jnp.stack`, which fails under a vmap along an explicitly sharded axis unless every row is mapped."""
+    return jnp.concatenate([row[None] for row in rows])
+
+
 def sum_per_channel(x: Array) -> Array:
     return x.sum(tuple(range(x.ndim - 1)))
 
@@ -35,7 +40,7 @@ def moments(x: Array, mask: Array | None = None) -> Array:
     deviation = x - rough if mask is None else jnp.where(mask, x - rough, 0)
     drift = average(deviation)
     var = average(deviation * deviation) - drift * drift
-    return jnp.stack([count, rough + drift, jnp.where(var < 0, 0, var)])
+    return stack_rows([count, rough + drift, jnp.where(var < 0, 0, var)])
 
 
 def _vectors(x: Any, rows: int, kind: Any) -> Result:
@@ -98,7 +103,9 @@ class _Backward(Pass):
         center, gain, shift = vectors[:3]
         dy, x = dy.astype(center.dtype), x.astype(center.dtype)
         if self.inplace:
-            return self.activation.gradient_from_output(x, dy), self.activation.inverse(x) - center
+            # Depending on dy stops XLA from inverting y during the forward pass, and keeping both.
+            deviation = self.activation.inverse(x) - center + 0 * dy
+            return self.activation.gradient_from_output(x, dy), deviation
         return self.activation.gradient(sum(residual, (x - center) * gain + shift), dy), x - center
 
 
@@ -118,7 +125,7 @@ class BackwardReduce(_Backward):
 
     def twin(self, *operands: Array) -> list[Array]:
         g, deviation = self.gradient_and_deviation(*operands)
-        sums = jnp.stack([sum_per_channel(g), sum_per_channel(g * deviation)])
+        sums = stack_rows([sum_per_channel(g), sum_per_channel(g * deviation)])
         return [sums] + [g.astype(operands[0].dtype)] * self.residual
 
 

@@ -17,7 +17,7 @@ from jax import Array, lax
 from .._core.activations import IDENTITY, Activation
 from .._core.conv_pass import ConvPass, Epilogue
 from .._core.geometry import Axis, Geometry
-from .._core.norm_passes import Statistics, sum_per_channel
+from .._core.norm_passes import Statistics, stack_rows, sum_per_channel
 from .._core.passes import is_half
 from .._primitives.passes import run_pass
 from .._primitives.sharding import align
@@ -73,9 +73,19 @@ def _forward(
     inverse = lax.rsqrt(var + norm.eps)
     folded = (w * (scale * inverse)).astype(x.dtype)
     y = _product(step, x, folded, bias - (x_mean[:, None] * folded).sum(0), residual, norm.activation)
-    moments = jnp.stack([jnp.broadcast_to(count[0], mean.shape), mean, var])
+    moments = stack_rows([jnp.broadcast_to(count[0], mean.shape), mean, var])
     has_residual = None if residual is None else ()
-    return (y, moments), (x, w, scale, x_mean, cov_w, inverse, folded, y if norm.activation else None, has_residual)
+    return (y, moments), (
+        x,
+        w,
+        scale,
+        x_mean,
+        cov_w,
+        inverse,
+        folded,
+        y if norm.activation else None,
+        has_residual,
+    )
 
 
 def _backward(step: ConvPass, norm: Norm, saved: Any, cotangents: Any) -> tuple[Array | None, ...]:
@@ -90,7 +100,13 @@ def _backward(step: ConvPass, norm: Norm, saved: Any, cotangents: Any) -> tuple[
     through_variance = (_matmul(w * twice_dvar, w.T) / rows).astype(x.dtype)
     shift = -(folded * dbias).sum(1) / rows - (x_mean[:, None] * through_variance).sum(0)
     dx = _product(step, g, folded.T, residual=_product(step, x, through_variance, shift))
-    return dx, cross * (scale * inverse) + cov_w * twice_dvar, dscale, dbias, None if has_residual is None else g
+    return (
+        dx,
+        cross * (scale * inverse) + cov_w * twice_dvar,
+        dscale,
+        dbias,
+        None if has_residual is None else g,
+    )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

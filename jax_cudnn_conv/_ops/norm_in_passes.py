@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._core.activations import IDENTITY
-from .._core.norm_passes import Apply, BackwardApply, BackwardReduce, Statistics
+from .._core.norm_passes import Apply, BackwardApply, BackwardReduce, Statistics, stack_rows
 from .._primitives.passes import run_pass
 from .._primitives.sharding import align, split_by_batch, vary_like, varying_axes
 from .norm_arguments import Norm, Vectors
@@ -35,12 +35,23 @@ def _forward(
             moments = norm.peers.merge_moments(moments)
         count, mean, var = moments
     inverse = lax.rsqrt(var + norm.eps)
-    step = Apply(activation=norm.activation, residual=residual is not None, inplace=norm.inplace, options=norm.options)
-    (y,) = run_pass(step, x, jnp.stack([mean, inverse * scale, bias]), residual)
+    step = Apply(
+        activation=norm.activation, residual=residual is not None, inplace=norm.inplace, options=norm.options
+    )
+    (y,) = run_pass(step, x, stack_rows([mean, inverse * scale, bias]), residual)
     # Without an activation a residual changes no slope, and its gradient is dy.
     kept_residual = residual if norm.activation else None
     present = None if residual is None else ()
-    return (y, moments), (y if norm.inplace else x, kept_residual, present, mask, vectors, mean, inverse, count)
+    return (y, moments), (
+        y if norm.inplace else x,
+        kept_residual,
+        present,
+        mask,
+        vectors,
+        mean,
+        inverse,
+        count,
+    )
 
 
 def _backward(norm: Norm, saved: Any, cotangents: Any) -> tuple[Any, ...]:
@@ -53,7 +64,7 @@ def _backward(norm: Norm, saved: Any, cotangents: Any) -> tuple[Any, ...]:
     shared = {"inplace": norm.inplace, "options": norm.options}
 
     reduce = BackwardReduce(activation=activation, residual=residual is not None, **shared)
-    sums, *g = run_pass(reduce, dy, source, jnp.stack(rows), residual)
+    sums, *g = run_pass(reduce, dy, source, stack_rows(rows), residual)
     if g:
         dy, activation = g[0], IDENTITY
 
@@ -69,7 +80,7 @@ def _backward(norm: Norm, saved: Any, cotangents: Any) -> tuple[Any, ...]:
             sums = total
 
     apply = BackwardApply(activation=activation, masked=mask is not None, **shared)
-    (dx,) = run_pass(apply, dy, source, jnp.stack([*rows, slope, offset]), mask)
+    (dx,) = run_pass(apply, dy, source, stack_rows([*rows, slope, offset]), mask)
     return dx, Vectors(sums[1] * unit, sums[0], dmean, dvar), None if has_residual is None else dy, None, None
 
 
@@ -98,7 +109,12 @@ def normalise_in_passes(
     x, residual, mask, moments, *rest = align(is_data, operands)
     vectors = Vectors(*rest)
     parameter_axes = varying_axes(given.scale) | varying_axes(given.bias)
-    if norm.peers and not norm.peers.groups and synchronised <= varying_axes(x) - parameter_axes and synchronised:
+    if (
+        norm.peers
+        and not norm.peers.groups
+        and synchronised <= varying_axes(x) - parameter_axes
+        and synchronised
+    ):
         # The backward collective already sums the parameters' gradients: casting them would add another.
         axes = varying_axes(x) - synchronised
         vectors = given._replace(scale=vary_like(given.scale, axes), bias=vary_like(given.bias, axes))

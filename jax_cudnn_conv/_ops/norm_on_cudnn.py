@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from .._core.activations import IDENTITY
 from .._core.errors import UnsupportedError
-from .._core.norm_passes import CudnnBackward, CudnnForward, CudnnInference
+from .._core.norm_passes import CudnnBackward, CudnnForward, CudnnInference, stack_rows
 from .._primitives.passes import run_pass
 from .._primitives.sharding import align
 from .norm_arguments import Norm, Vectors
@@ -22,9 +22,18 @@ def _fusible(norm: Norm) -> bool:
 
 def _training_forward(norm: Norm, x: Array, scale: Array, bias: Array, residual: Array | None) -> Any:
     activation = norm.activation if _fusible(norm) else IDENTITY
-    step = CudnnForward(eps=norm.eps, activation=activation, residual=residual is not None, options=norm.options)
+    step = CudnnForward(
+        eps=norm.eps, activation=activation, residual=residual is not None, options=norm.options
+    )
     y, mean, inverse = run_pass(step, x, scale, bias, residual)
-    return (y, mean, inverse), (x, scale, mean, inverse, y if activation else None, None if residual is None else ())
+    return (y, mean, inverse), (
+        x,
+        scale,
+        mean,
+        inverse,
+        y if activation else None,
+        None if residual is None else (),
+    )
 
 
 def _training_backward(norm: Norm, saved: Any, cotangents: Any) -> tuple[Any, ...]:
@@ -82,5 +91,7 @@ def normalise_on_cudnn(
         return _finish(norm, y, residual, scale.dtype), None
     operands = (norm, x, scale, bias, residual if _fusible(norm) else None)
     y, mean, inverse = _training_forward(*operands)[0] if plain else _training(*operands)
-    moments = jnp.stack([jnp.full_like(mean, math.prod(x.shape[:-1])), mean, jnp.maximum(inverse**-2 - norm.eps, 0)])
+    moments = stack_rows(
+        [jnp.full_like(mean, math.prod(x.shape[:-1])), mean, jnp.maximum(inverse**-2 - norm.eps, 0)]
+    )
     return y if _fusible(norm) else _finish(norm, y, residual, scale.dtype), moments

@@ -7,7 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax._src.dispatch import prim_requires_devices_during_lowering  # JAX has no public way to ask for devices.
+from jax._src.dispatch import (
+    prim_requires_devices_during_lowering,  # JAX has no public way to ask for devices.
+)
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
@@ -35,13 +37,17 @@ def _batch(operands: Sequence[Array], dims: Sequence[Any], *, step: Pass) -> tup
     if size == 0:
         return [jnp.zeros_like(stacks[0], r.dtype, (0, *r.shape)) for r in results], [0] * len(results)
 
-    if all(r.kind == "data" for r in results) and all(data or dim is None for data, dim in zip(is_data, dims)):
+    if all(r.kind == "data" for r in results) and all(
+        data or dim is None for data, dim in zip(is_data, dims)
+    ):
         # Only data is mapped: more samples. N stays major, and so stays sharded.
         merged = (
             lax.collapse(jnp.moveaxis(stack, 0, 1), 0, 2) if data else operand
             for operand, stack, data in zip(operands, stacks, is_data)
         )
-        outs = [out.reshape(r.shape[0], size, *r.shape[1:]) for r, out in zip(results, run_pass(step, *merged))]
+        outs = [
+            out.reshape(r.shape[0], size, *r.shape[1:]) for r, out in zip(results, run_pass(step, *merged))
+        ]
         return outs, [1] * len(outs)
 
     # Otherwise more channels. A mask may have one channel for all, which the members cannot share.
@@ -64,7 +70,8 @@ def _lower(ctx: Any, *operands: Any, step: Pass) -> Any:
     # custom_partitioning has no autodiff or vmap rule, so it appears only now, after both.
     if getattr(ctx.module_context.axis_context, "num_devices", None) != 1:
         fingerprint = dispatch.fingerprint(step, ctx.module_context.platforms)
-        run = functools.partial(sharding.partitioned, step, run, fingerprint)
+        mesh = getattr(ctx.module_context.axis_context, "abstract_mesh", None)
+        run = functools.partial(sharding.partitioned, step, run, fingerprint, mesh)
     return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
 
 
@@ -82,7 +89,9 @@ for _primitive in (pass_p, _shard_p):
 pass_p.def_impl(functools.partial(xla.apply_primitive, pass_p))
 ad.primitive_jvps[pass_p] = _jvp
 ad.primitive_transposes[pass_p] = functools.partial(derivatives.conv_transposes, run_pass)
-batching.primitive_batchers[pass_p] = _batch
+batching.primitive_batchers[pass_p] = lambda operands, dims, step: sharding.batch_locally(
+    functools.partial(_batch, step=step), operands, dims
+)
 mlir.register_lowering(pass_p, _lower)
 # JAX looks for custom_partitioning before lowering, to decide whether to supply the devices that it needs.
 prim_requires_devices_during_lowering.add(pass_p)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, P, lax
 from jax.core import ShapedArray
 from jax.experimental.custom_partitioning import custom_partitioning
@@ -77,6 +78,25 @@ def align(is_data: Sequence[bool], values: Sequence[Any]) -> list[Any]:
     return [None if value is None else vary_like(value, axes) for value in split_by_batch(is_data, values)]
 
 
+def batch_locally(rule: Callable[..., Any], operands: Sequence[Array], dims: Sequence[Any]) -> Any:
+    """Applies a vmap rule. Where explicit axes split the mapped axis, each device does so to its own members."""
+    sharding, dim = next((jax.typeof(v).sharding, dim) for v, dim in zip(operands, dims) if dim is not None)
+    if not (members := sharding.spec[dim]):
+        return rule(operands, dims)
+
+    def on_members(*operands: Array) -> list[Array]:
+        return [jnp.moveaxis(out, dim, 0) for out, dim in zip(*rule(operands, dims))]
+
+    outs = jax.shard_map(
+        on_members,
+        mesh=sharding.mesh,
+        in_specs=tuple(P() if dim is None else P(*[None] * dim, members) for dim in dims),
+        out_specs=P(members),
+        axis_names=set(jax.tree.leaves(members)),
+    )(*operands)
+    return outs, [0] * len(outs)
+
+
 def _on_shards(step: Pass, run: Runner, batch: Any, *operands: Array) -> tuple[Array, ...]:
     outputs = run(*operands)
     if not batch:
@@ -97,12 +117,21 @@ def _sharding_rule(step: Pass, operands: Sequence[Array]) -> tuple[str, tuple[st
     return f"{', '.join(terms[: len(operands)])} -> {', '.join(terms[len(operands) :])}", ("n",) * reduced
 
 
-def partitioned(step: Pass, run: Runner, fingerprint: str, *operands: Array) -> Sequence[Array]:
+def _if_even(size: int, mesh: Any, axes: Any) -> Any:
+    """XLA pads uneven shards with garbage, which a sum would take in."""
+    return None if not axes or size % math.prod(mesh.shape[name] for name in jax.tree.leaves(axes)) else axes
+
+
+def partitioned(
+    step: Pass, run: Runner, fingerprint: str, program_mesh: Any, *operands: Array
+) -> Sequence[Array]:
     """Calls `run` on each shard of the batch, in a program for several devices."""
     is_data, results = step.data_operands(), step.results(*operands)
     types = [jax.typeof(operand) for operand in operands]
-    mesh = types[0].sharding.mesh
-    if batch := _explicit_batch(is_data, types):
+    mesh, size = types[0].sharding.mesh, operands[0].shape[0]
+    # custom_partitioning fails to compile under a mesh with explicit axes, even inside `auto_axes`.
+    if mesh.explicit_axes or (mesh.auto_axes and program_mesh is not None and program_mesh.explicit_axes):
+        batch = _explicit_batch(is_data, types) or _if_even(size, mesh, mesh.auto_axes)
         return jax.shard_map(
             functools.partial(_on_shards, step, run, batch),
             mesh=mesh,
@@ -111,14 +140,11 @@ def partitioned(step: Pass, run: Runner, fingerprint: str, *operands: Array) -> 
         )(*operands)
     if mesh.manual_axes:  # Inside the caller's shard_map: already one shard.
         return run(*operands)
-    size = operands[0].shape[0]
 
     def partition(mesh: Mesh, shards: Any, _: Any) -> tuple[Any, ...]:
         # Automatic axes are known only now, while compiling.
         specs = [getattr(shard.sharding, "spec", ()) for shard, data in zip(shards, is_data) if data]
-        batch = next((spec[0] for spec in specs if spec and spec[0]), None)
-        if size % math.prod(mesh.shape[name] for name in jax.tree.leaves(batch)):
-            batch = None  # XLA pads uneven shards with garbage, which a sum would take in.
+        batch = _if_even(size, mesh, next((spec[0] for spec in specs if spec and spec[0]), None))
         ins, outs = (
             tuple(NamedSharding(mesh, spec) for spec in group)
             for group in (_specs(is_data, batch), _result_specs(results, batch))
