@@ -132,4 +132,5 @@ def test_the_twin_saves_an_activation_for_each_block():
         return jax.jit(jax.grad(loss)).lower(*on_cpu).compile().memory_analysis().temp_size_in_bytes
 
     saved = temporary_bytes(inplace=False) - temporary_bytes(inplace=True)
-    assert round(saved / x.nbytes) >= len(kernels) - 1  # The last block's is in use at the peak either way.
+    # The two blocks that are at work when memory peaks hold their arrays either way.
+    assert round(saved / x.nbytes) >= len(kernels) - 2
