@@ -80,7 +80,9 @@ def _lower_shard(platform: str, ctx: Any, *operands: Any, step: Pass) -> Any:
         outs = dispatch.route(step, platform, *operands).run(*operands)
         return [sharding.vary_like(out, sharding.varying_axes(operands[0])) for out in outs]
 
-    return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+    # An `enable_x64` block inside a jitted function has ended by now.
+    with jax.enable_x64(jax.config.jax_enable_x64 or ctx.avals_in[0].dtype == "float64"):
+        return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
 
 
 for _primitive in (pass_p, _shard_p):
