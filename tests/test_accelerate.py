@@ -17,12 +17,12 @@ from programs import (
     assert_trees_close,
     call_names,
     call_problems,
+    compile_settings,  # noqa: F401
     cuda_text,
     lax_conv,
     on_cpu,
     random,
     with_gradients,
-    compile_settings,  # noqa: F401
 )
 
 import jax_cudnn_conv as jcc
@@ -78,9 +78,12 @@ NESTED = {
 def test_nested_convolutions_in_either_order(name):
     f = NESTED[name]
     expected = on_cpu(with_gradients(f), X, W)
-    for step in (jcc.accelerate(with_gradients(f)), with_gradients(jcc.accelerate(f))):
-        assert_rerouted(step, X, W)
-        assert_trees_close(jax.jit(step)(X, W), expected)
+
+    def both_orders(x, w):
+        return jcc.accelerate(with_gradients(f))(x, w), with_gradients(jcc.accelerate(f))(x, w)
+
+    assert_rerouted(both_orders, X, W)
+    assert_trees_close(jax.jit(both_orders)(X, W), (expected, expected))
 
 
 def test_while_loop_and_forward_mode():
@@ -152,6 +155,24 @@ def test_keys_refs_and_callbacks_in_a_nested_jit():
     jax.effects_barrier()
     expected = on_cpu(lambda: lax_conv(jax.random.normal(jax.random.key(0), X.shape), W))
     assert_trees_close((total[...] - 1, *seen), (expected, expected))
+
+
+def test_float64_block_inside_a_float32_program():
+    @jax.jit
+    def f(x, w):
+        with jax.enable_x64():
+            y, (dx, _) = with_gradients(lax_conv)(x.astype(np.float64), w.astype(np.float64))
+            return y.astype(np.float32), dx.astype(np.float32)
+
+    assert_trees_close(jcc.accelerate(f)(X, W), on_cpu(f, X, W))
+
+
+def test_default_precision_that_names_a_dot_algorithm_is_ignored_as_lax_ignores_it():
+    def problems(precision):
+        with jax.default_matmul_precision(precision):
+            return call_problems(cuda_text(jcc.accelerate(lax_conv), X, W, implementation="cudnn"))
+
+    assert problems("BF16_BF16_F32") == problems("default") != problems("highest")
 
 
 def test_errors_pass_through_and_leave_lax_as_it_was():
@@ -227,6 +248,11 @@ class LinenNet(linen.Module):
         return linen.ConvTranspose(8, (2, 2), (2, 2), transpose_kernel=True)(x)
 
 
+def filled(shapes):
+    """Random weights, without compiling an initialiser."""
+    return jax.tree.map(lambda leaf: random(*leaf.shape) / 8, shapes)
+
+
 def assert_same_step_in_either_order(make_step, *args):
     """`make_step` takes what to wrap the model in."""
     stock = make_step(lambda model: model)
@@ -239,7 +265,7 @@ def assert_same_step_in_either_order(make_step, *args):
 
 def test_stock_linen_training_step():
     model, optimiser, x = LinenNet(), optax.sgd(0.1), random(2, 8, 6, 8)
-    variables = on_cpu(lambda x: model.init(jax.random.key(0), x), x)
+    variables = filled(jax.eval_shape(model.init, jax.random.key(0), x))
 
     def make_step(wrap):
         def loss(params, x):
@@ -267,7 +293,7 @@ def test_stock_equinox_training_step():
         )
 
     static = eqx.filter(eqx.filter_eval_shape(build), callable, is_leaf=lambda x: x is jax.nn.relu)
-    params = on_cpu(lambda: eqx.filter(build(), eqx.is_array))
+    params = filled(jax.eval_shape(lambda: eqx.filter(build(), eqx.is_array)))
 
     def make_step(wrap):
         loss = eqx.filter_value_and_grad(lambda model, x: jnp.mean(jax.vmap(wrap(model))(x) ** 2))
@@ -280,7 +306,10 @@ def test_stock_equinox_training_step():
 def test_stock_nnx_model_is_updated_in_place(order):
     def build():
         rngs = nnx.Rngs(0)
-        model = nnx.Sequential(nnx.Conv(8, 8, (3, 3), use_bias=False, rngs=rngs), nnx.BatchNorm(8, rngs=rngs))
+        model = nnx.Sequential(
+            nnx.Conv(8, 8, (3, 3), use_bias=False, kernel_init=lambda *_: jnp.array(W), rngs=rngs),
+            nnx.BatchNorm(8, rngs=rngs),
+        )
         return model, nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
 
     def step(model, optimiser, x):

@@ -26,8 +26,11 @@ def convolve(lhs: Array, rhs: Array, **params: Any) -> Array:
             raise UnsupportedError(f'implementation="{forced}" has no convolution {obstacle}')
         return conv_general_dilated_p.bind(lhs, rhs, **params)
     window = LaxWindow(**{field.name: _plain(params[field.name]) for field in dataclasses.fields(LaxWindow)})
-    # lax has already applied jax.default_matmul_precision, which may have changed since.
-    return _native(lhs, rhs, window, result, params["precision"] or lax.Precision.DEFAULT)
+    # lax has already applied jax.default_matmul_precision. Its convolutions ignore a dot algorithm.
+    precision = params["precision"] if type(params["precision"]) is tuple else lax.Precision.DEFAULT
+    # The `enable_x64` block that made a float64 may have ended by the time that its jaxpr is rerouted.
+    with jax.enable_x64(jax.config.jax_enable_x64 or result.dtype == "float64"):
+        return _native(lhs, rhs, window, result, precision)
 
 
 def _obstacle(lhs: ShapedArray, rhs: ShapedArray, result: ShapedArray) -> str | None:
