@@ -18,6 +18,8 @@ from .._ops.general import conv_general_dilated
 from . import settings
 from .epilogue import unfused_epilogue
 
+_CONV_PADDINGS = ("CIRCULAR", "REFLECT", "CAUSAL")
+
 
 def masked_kernel(kernel: jax.Array, mask: jax.Array | None) -> jax.Array:
     if mask is None:
@@ -41,7 +43,7 @@ def conv_arguments(layer: Any, inputs: jax.Array) -> tuple[jax.Array, dict[str, 
     """The input and the keywords for `conv` that a `Conv` layer's settings stand for."""
     spans = settings.spans(layer)
     x = merge_batch(inputs, len(spans))
-    padding = settings.padding(layer, "CIRCULAR", "REFLECT", "CAUSAL")
+    padding = settings.padding(layer, *_CONV_PADDINGS)
     if isinstance(padding, str) and _dilates_input(layer):
         raise ValueError(f"input_dilation needs padding given as integers, got {layer.padding!r}")
     if padding in ("CIRCULAR", "REFLECT"):
@@ -62,7 +64,12 @@ def conv_arguments(layer: Any, inputs: jax.Array) -> tuple[jax.Array, dict[str, 
 
 def is_plain(layer: Any, x: jax.Array, kernel: jax.Array, hook: Callable | None, **extras: Any) -> bool:
     """Whether `conv` can run this call of a `Conv` layer. If not, it takes lax's general form."""
-    return hook is None and not _dilates_input(layer) and _is_fusable(x, kernel, **extras)
+    spans = settings.spans(layer)
+    padding = settings.padding(layer, *_CONV_PADDINGS)
+    if isinstance(padding, str):  # Every name but "VALID" adds as much as the kernel takes.
+        padding = tuple((0, 0 if padding == "VALID" else span - 1) for span in spans)
+    has_output = _has_output(x.shape[-len(spans) - 1 : -1], (1,) * len(spans), padding, spans)
+    return hook is None and has_output and not _dilates_input(layer) and _is_fusable(x, kernel, **extras)
 
 
 def convolve(
@@ -99,7 +106,7 @@ def convolve_transposed(
     keywords = {"dilation": dilation, "groups": groups, "precision": layer.precision}
     extras = {"preferred_element_type": layer.preferred_element_type}
 
-    if not _is_fusable(x, kernel, **extras):
+    if not (_is_fusable(x, kernel, **extras) and _has_output(x.shape[1:-1], strides, padding, spans)):
         kernel = _other_convention(kernel, groups) if layer.transpose_kernel else kernel
         keywords |= {"strides": (1,) * rank, "padding": padding}
         y = _general(conv_general_dilated, x, kernel, strides, **keywords, **extras)
@@ -184,6 +191,14 @@ def _is_fusable(
     same_type = preferred_element_type is None or jnp.dtype(preferred_element_type) == x.dtype
     floating = x.dtype in FLOAT_TYPES and kernel.dtype in FLOAT_TYPES
     return 3 <= kernel.ndim <= 5 and floating and same_type and out_sharding is None
+
+
+def _has_output(sizes: Shape, input_dilation: Shape, padding: Padding, spans: Shape) -> bool:
+    """Where the kernel fits nowhere, Flax returns an empty array, and the operations would raise."""
+    dimensions = zip(sizes, input_dilation, padding, spans)
+    return all(
+        size > 0 and (size - 1) * step + 1 + sum(pair) >= span for size, step, pair, span in dimensions
+    )
 
 
 def _dilates_input(layer: Any) -> bool:

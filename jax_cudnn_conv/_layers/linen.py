@@ -25,7 +25,7 @@ class Conv(nn.Conv):
 
     @nn.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
-        x, kernel, bias = self.promote_dtype(inputs, _kernel(self, inputs), _bias(self), dtype=self.dtype)
+        x, kernel, bias = _promote(self, inputs, _kernel(self, inputs), _bias(self))
         hook = _hook(self)
         return convolution.convolve(self, x, kernel, bias, hook, activation=self.activation, alpha=self.alpha)
 
@@ -49,7 +49,7 @@ class ConvTranspose(nn.ConvTranspose):
     @nn.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
         kernel = _kernel(self, inputs, self.transpose_kernel)
-        x, kernel, bias = self.promote_dtype(inputs, kernel, _bias(self), dtype=self.dtype)
+        x, kernel, bias = _promote(self, inputs, kernel, _bias(self))
         return convolution.convolve_transposed(self, x, kernel, bias)
 
 
@@ -100,7 +100,7 @@ class ConvBatchNorm(BatchNorm, Conv):
         residual: jax.Array | None = None,
     ) -> jax.Array:
         stored_kernel, hook = _kernel(self, x), _hook(self)
-        x, kernel, _ = self.promote_dtype(x, stored_kernel, None, dtype=self.dtype)
+        x, kernel, _ = _promote(self, x, stored_kernel, None)
         if not (convolution.is_plain(self, x, kernel, hook) and normalization.is_per_channel(self, x)):
             y = convolution.convolve(self, x, kernel, None, hook)
             return _normalize(self, y, use_running_average, mask, residual)
@@ -126,6 +126,10 @@ def _bias(layer: Any) -> jax.Array | None:
     return (
         layer.param("bias", layer.bias_init, (layer.features,), layer.param_dtype) if layer.use_bias else None
     )
+
+
+def _promote(layer: Any, x: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> list[Any]:
+    return layer.promote_dtype(x, kernel, bias, dtype=layer.dtype)
 
 
 def _hook(layer: Conv) -> Callable | None:
@@ -165,7 +169,9 @@ def _norm_call(
     var = layer.variable("batch_stats", "var", jnp.ones, shape, stored_type)
     scale = layer.param("scale", layer.scale_init, shape, layer.param_dtype) if layer.use_scale else None
     bias = layer.param("bias", layer.bias_init, shape, layer.param_dtype) if layer.use_bias else None
-    given = [jnp.asarray(v.value, None if wide else stored_type) if frozen else None for v in (mean, var)]
+    given_mean, given_var = [
+        jnp.asarray(v.value, None if wide else stored_type) if frozen else None for v in (mean, var)
+    ]
     axis_name = None if layer.is_initializing() else layer.axis_name
 
     def update(statistics: Statistics, input_type: Any) -> None:
@@ -178,4 +184,4 @@ def _norm_call(
             layer, mean.value, var.value, statistics, dtype
         )
 
-    return NormCall(scale, bias, given[0], given[1], mask, residual, axis_name), update
+    return NormCall(scale, bias, given_mean, given_var, mask, residual, axis_name), update

@@ -21,9 +21,7 @@ _NORM_KEYWORDS = frozenset(inspect.signature(nnx.BatchNorm.__init__).parameters)
 class Conv(nnx.Conv):
     """`flax.nnx.Conv`, with the same arguments, variables and results.
 
-    Args:
-      activation: applied after the bias, fused with it: a name or function that `conv` takes.
-      alpha: leaky ReLU's slope or ELU's scale.
+    `activation` and `alpha` are as in `linen.Conv`.
     """
 
     def __init__(
@@ -43,12 +41,7 @@ class Conv(nnx.Conv):
 class ConvTranspose(nnx.ConvTranspose):
     """`flax.nnx.ConvTranspose`, with the same arguments, variables and results.
 
-    Args:
-      activation: applied after the bias, fused with it: a name or function that `conv_transpose` takes.
-      alpha: leaky ReLU's slope or ELU's scale.
-      output_padding: how much to lengthen the end of each spatial dimension of the output.
-      feature_group_count: the number of groups. The kernel is `(*K, C_in / groups, C_out)`, or
-        `(*K, C_out / groups, C_in)` with `transpose_kernel=True`.
+    `activation`, `alpha`, `output_padding` and `feature_group_count` are as in `linen.ConvTranspose`.
     """
 
     def __init__(
@@ -62,9 +55,8 @@ class ConvTranspose(nnx.ConvTranspose):
         **kwargs: Any,
     ) -> None:
         def grouped_init(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-            return kernel_init(
-                key, settings.kernel_shape(shape[:-2], *shape[-2:], feature_group_count), dtype
-            )
+            grouped = settings.kernel_shape(shape[:-2], shape[-2], shape[-1], feature_group_count)
+            return kernel_init(key, grouped, dtype)
 
         super().__init__(*args, kernel_init=grouped_init, **kwargs)
         *size, rows, columns = self.kernel_shape
@@ -82,13 +74,8 @@ class ConvTranspose(nnx.ConvTranspose):
 class BatchNorm(nnx.BatchNorm):
     """`flax.nnx.BatchNorm`, with the same arguments, variables and results.
 
-    The call also takes `residual`, and returns `activation(norm(x) + residual)`.
-
-    Args:
-      activation: a name or function that `batch_norm` takes.
-      alpha: leaky ReLU's slope or ELU's scale.
-      inplace: keep the output for the backward pass, and not the input. See `batch_norm`.
-      unbiased_running_var: average the unbiased variance, as PyTorch does.
+    `activation`, `alpha`, `inplace`, `unbiased_running_var` and the call's `residual` are as in
+    `linen.BatchNorm`.
     """
 
     def __init__(
@@ -121,15 +108,14 @@ class BatchNorm(nnx.BatchNorm):
 class ConvBatchNorm(BatchNorm, nnx.Conv):
     """A `Conv` without a bias and then a `BatchNorm`, run as one operation.
 
-    It takes `Conv`'s arguments in their order and `BatchNorm`'s as keywords; `use_bias`, `bias_init` and
-    `bias_metadata` are the norm's. The constructor's `mask` is the kernel's, and the call's is the norm's.
-    The variables are those of the two layers side by side: `kernel`, `scale`, `bias`; `mean`, `var`.
+    Arguments and variables combine as in `linen.ConvBatchNorm`. `bias_metadata` is the norm's.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         conv_only = {name: kwargs.pop(name) for name in (_CONV_KEYWORDS - _NORM_KEYWORDS) & kwargs.keys()}
         shared = {name: kwargs[name] for name in _CONV_KEYWORDS & kwargs.keys()}
-        nnx.Conv.__init__(self, *args, **conv_only, **shared | {"use_bias": False})
+        conv_keywords: dict[str, Any] = {**conv_only, **shared, "use_bias": False}
+        nnx.Conv.__init__(self, *args, **conv_keywords)
         super().__init__(self.out_features, **kwargs)
 
     def __call__(
@@ -187,8 +173,8 @@ def _norm_call(
         raise ValueError("use_running_average must be given to the constructor, to the call or to nnx.view")
     operands = (x, layer.mean[...], layer.var[...], _value(layer.scale), _value(layer.bias))
     x, mean, var, scale, bias = layer.promote_dtype(operands, dtype=layer.dtype)
-    mean, var = (mean, var) if frozen else (None, None)
-    return x, NormCall(scale, bias, mean, var, mask, residual, layer.axis_name)
+    given_mean, given_var = (mean, var) if frozen else (None, None)
+    return x, NormCall(scale, bias, given_mean, given_var, mask, residual, layer.axis_name)
 
 
 def _record(layer: BatchNorm, call: NormCall, y: jax.Array, statistics: Statistics) -> jax.Array:
