@@ -95,7 +95,8 @@ class Bench:
     @staticmethod
     def _free_bytes() -> float:
         stats = native.cuda_device().memory_stats() or {}
-        return stats.get("bytes_limit", math.inf) - stats.get("bytes_in_use", 0)
+        # The cuda_async allocator reports a limit of 0 unless it preallocates.
+        return (stats.get("bytes_limit") or math.inf) - stats.get("bytes_in_use", 0)
 
     def _executable(self, candidate: Plan) -> tuple[Plan, Any] | None:
         problem, plan = self._problem, self._build(candidate)
