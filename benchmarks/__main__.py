@@ -90,11 +90,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not (tasks := choose_tasks(args)):
         parser.error("no case matches these --sets, --cases and --contenders")
     results = Results(args.output, args.tflops, args.terabytes, args.profile)
-    if results.machine.get("tiny", args.tiny) != args.tiny:
-        parser.error(f"{args.output} would mix tiny cases with real ones: choose another --output")
+    draw = {"tiny": args.tiny} | ({"seed": args.seed} if any(task.set == "unseen" for task in tasks) else {})
+    for name, value in draw.items():
+        if results.machine.get(name, value) != value:
+            parser.error(f"{args.output} was made with another --{name}: choose another --output")
     options = {name: value for name, value in os.environ.items() if name.startswith("JAX_CUDNN_CONV_")}
     today = datetime.date.today().isoformat()
-    results.describe({"date": today, "cores": os.cpu_count(), "options": options, "tiny": args.tiny})
+    results.describe({"date": today, "cores": os.cpu_count(), "options": options, **draw})
     with contextlib.closing(results), watch_card(results) as gib:
         settings = schedule.Settings(args.jobs, deadline, args.timeout, gib, not args.no_warm, args.profile)
         unfinished = schedule.run(tasks, results, settings)

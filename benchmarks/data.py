@@ -43,7 +43,7 @@ def difference(samples: Samples, expected: Samples) -> float:
         gaps = np.sort(np.abs(np.subtract(got, want)))
         kept = gaps[: gaps.size - gaps.size // 100]
         errors.append(np.linalg.norm(kept) / np.linalg.norm(want) if np.isfinite(gaps).all() else np.inf)
-    return float(np.max(errors))
+    return float(np.array(errors).max())
 
 
 def tolerance(case: Case) -> float:

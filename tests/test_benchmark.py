@@ -146,4 +146,4 @@ def test_a_whole_run(tmp_path, capsys):
     assert [(row["clock"], row["jobs"], row["ms"] > 0) for row in rows.values()] == [(clock, 2, True)] * 2
     with pytest.raises(SystemExit):
         main([*choice, "--output", str(path)])
-    assert "would mix tiny cases" in capsys.readouterr().err
+    assert "made with another --tiny" in capsys.readouterr().err
