@@ -27,7 +27,9 @@ def poisoned(function, *arguments):
     """Compiles `function`, and gives a way to run it in which an element that nobody writes is NaN."""
     shapes = jax.eval_shape(function, *arguments)
     donating = jax.jit(lambda _, *arguments: function(*arguments), donate_argnums=0, keep_unused=True)
-    compiled = donating.lower(shapes, *arguments).compile()
+    # On a CPU most of a test's time would go to LLVM's optimiser.
+    options = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else None
+    compiled = donating.lower(shapes, *arguments).compile(options)
     arguments = jax.device_put(arguments)
 
     def run():

@@ -27,12 +27,16 @@ def forced(*routes):
     return [pytest.param(None, id="default"), *natives]
 
 
-def over_routes(prefix, problems):
-    """Parametrises `problem` over a dictionary of named problems and the routes that support each."""
+def over_routes(prefix, problems, on_gpu=None):
+    """Parametrises `problem` over a dictionary of named problems and the routes that support each.
+
+    Those in `on_gpu` reach paths of the native code, and would only repeat the others on a CPU.
+    """
     parameters = []
-    for suffix, problem in problems.items():
+    for suffix, problem in (problems | (on_gpu or {})).items():
         name = f"{prefix}-{suffix}"
-        parameters.append(pytest.param(problem, id=f"{name}-default"))
+        marks = () if suffix in problems else pytest.mark.gpu
+        parameters.append(pytest.param(problem, id=f"{name}-default", marks=marks))
         for route in problem.native_routes:
             bound = problem.but(implementation=route)
             if route == "cudnn" and name in WITHOUT_CUDNN_ENGINE:

@@ -23,15 +23,8 @@ TRAINING = {
     "rank-5-float16-first": Norm((2, 8, 3, 5, 3), "float16", **FIRST),
     "rank-6": Norm((2, 3, 1, 3, 2, 8)),
     "1-channel": Norm((5, 41, 1)),
-    "2-channels": Norm((1001, 2), "bfloat16"),
     "3-channels": Norm((7, 9, 11, 3), "float16"),
-    "12-channels": Norm((333, 12), "bfloat16"),
     "35-channels-first": Norm((3, 35, 7, 5), "float16", **FIRST),
-    "144-channels": Norm((3, 7, 7, 144), "bfloat16"),
-    "1027-channels": Norm((19, 1027)),
-    "2056-channels": Norm((3, 7, 2056), "float16"),
-    "2056-channels-float32": Norm((21, 2056)),
-    "many-rows": Norm((7, 61, 59, 16), "bfloat16"),
     "many-rows-odd-channels": Norm((40001, 5)),
     "no-scale": Norm(scale=False),
     "no-bias": Norm(dtype="float16", bias=False),
@@ -42,7 +35,6 @@ TRAINING = {
     "relu": Norm((4, 5, 3, 64), "bfloat16", activation="relu"),
     "relu-residual": Norm((4, 5, 3, 64), "float16", activation="relu", residual=True),
     "relu-residual-float32-first": Norm((4, 8, 5, 3), activation="relu", residual=True, **FIRST),
-    "relu-residual-odd-channels": Norm((61, 35), "bfloat16", activation="relu", residual=True),
     "relu6": Norm((9, 11, 24), "float16", activation="relu6"),
     "relu6-residual": Norm((9, 11, 6), activation="relu6", residual=True),
     "leaky-relu": Norm(activation="leaky_relu"),
@@ -53,6 +45,18 @@ TRAINING = {
     "silu-residual": Norm((61, 3), activation="silu", residual=True),
     "gelu": Norm(activation="gelu"),
     "gelu-residual-float64": Norm((61, 4), "float64", activation="gelu", residual=True),
+}
+
+# Rows that are narrower than a vector, wider than a block, ragged, or shared among many blocks.
+TILINGS = {
+    "2-channels": Norm((1001, 2), "bfloat16"),
+    "12-channels": Norm((333, 12), "bfloat16"),
+    "144-channels": Norm((3, 7, 7, 144), "bfloat16"),
+    "1027-channels": Norm((19, 1027)),
+    "2056-channels": Norm((3, 7, 2056), "float16"),
+    "2056-channels-float32": Norm((21, 2056)),
+    "many-rows": Norm((7, 61, 59, 16), "bfloat16"),
+    "relu-residual-odd-channels": Norm((61, 35), "bfloat16", activation="relu", residual=True),
 }
 
 GIVEN = {
@@ -77,7 +81,7 @@ MASKED = {
 }
 
 
-@over_routes("norm", TRAINING)
+@over_routes("norm", TRAINING, on_gpu=TILINGS)
 def test_training(problem):
     problem.check()
 

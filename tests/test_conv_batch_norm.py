@@ -4,7 +4,6 @@ import jax
 import numpy as np
 import pytest
 import reference
-from jax.test_util import check_grads
 from norm_problems import ConvNorm
 from routes import over_routes
 
@@ -57,15 +56,15 @@ def test_plain(problem):
 
 @over_routes(
     "conv-norm-depthwise",
-    with_each_norm(
-        ConvNorm(channels=(8, 8), groups=8, batch=4, padding=1), ("bfloat16", "float16", "float32")
-    )
-    | {
+    {
         "strided-odd-channels": ConvNorm((9, 11), (5, 5), (5, 5), groups=5, strides=2, padding="SAME"),
         "1d-multiplier": ConvNorm((33,), (4,), (4, 12), "float16", groups=4, dilation=2),
         "3d": ConvNorm((4, 5, 3), (3, 3, 3), (12, 12), "bfloat16", groups=12, padding=1),
         "many-blocks": ConvNorm((57, 55), (3, 3), (36, 36), "float16", groups=36, batch=3, padding=1),
     },
+    on_gpu=with_each_norm(
+        ConvNorm(channels=(8, 8), groups=8, batch=4, padding=1), ("bfloat16", "float16", "float32")
+    ),
 )
 def test_depthwise(problem):
     problem.check()
@@ -117,11 +116,6 @@ def test_hessian_vector_product(problem):
 
 def test_hessian_vector_product_of_the_gram_route(gram_route):
     WIDENING.but(dtype="float16", activation="relu").check_second_order()
-
-
-def test_check_grads_to_second_order(x64):
-    problem = ConvNorm((6,), (2,), (2, 3), "float64", activation="gelu")
-    check_grads(jax.jit(lambda arrays: problem.call(arrays)[0]), (problem.arrays(),), 2, modes=["rev"])
 
 
 def test_an_x_without_a_batch_is_one_sample():

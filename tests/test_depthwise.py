@@ -30,12 +30,6 @@ def widths_by_strides():
 
 
 GEOMETRIES = {
-    "3x3": depthwise((9, 19), (3, 3), 32, "float16", padding=1),
-    "3x3-strided": depthwise((9, 35), (3, 3), 32, "bfloat16", strides=2, padding=1),
-    "5x5": depthwise((9, 11), (5, 5), 24, "bfloat16", padding=2),
-    "5x5-strided": depthwise((9, 12), (5, 5), 16, "float16", strides=2, padding="SAME"),
-    "7x7": depthwise((7, 7), (7, 7), 96, "float16", padding=3),
-    "tall": depthwise((20, 3), (9, 1), 8, strides=(3, 1)),
     "dilation": depthwise((11, 13), (3, 3), 8, "bfloat16", dilation=(2, 3), padding="SAME"),
     "stride-with-dilation": depthwise((13, 14), (3, 3), 8, strides=2, dilation=2, padding=2),
     "stride-with-coprime-dilation": depthwise(
@@ -47,16 +41,9 @@ GEOMETRIES = {
     "padding-beyond-the-kernel-strided": depthwise((3, 4), (2, 3), 4, "float16", strides=2, padding=6),
     "one-position": depthwise((1, 1), (3, 3), 16, "bfloat16", padding=1, batch=1),
     "two-channels-first": depthwise((7, 6), (3, 3), 2, padding=1, channels_first=True),
-    "many-channels": depthwise((4, 5), (3, 3), 1028, "bfloat16", padding=1),
-    "many-odd-channels": depthwise((4, 5), (3, 3), 515, "float16", strides=2, padding=1),
-    "many-blocks": depthwise((57, 55), (3, 3), 36, "float16", padding=1, batch=5),
-    "many-blocks-strided": depthwise(
-        (57, 55), (3, 3), 16, strides=2, padding=1, batch=7, precision="highest"
-    ),
     "multiplier-2": depthwise((7, 6), (3, 3), 8, "bfloat16", 2, padding=1),
     "multiplier-3-strided": depthwise((7, 9), (3, 5), 5, "float32", 3, strides=2, padding=2),
     "1d": depthwise((67,), (4,), 16, "bfloat16", padding=[(3, 0)]),
-    "1d-wide-first": depthwise((45,), (31,), 12, "float16", padding="SAME", channels_first=True),
     "1d-dilated": depthwise((40,), (3,), 6, dilation=8, padding=8),
     "3d": depthwise((5, 6, 7), (3, 3, 3), 8, "bfloat16", padding=1),
     "3d-strided": depthwise((7, 5, 8), (3, 2, 5), 6, "float16", strides=(2, 1, 2), padding="SAME"),
@@ -70,6 +57,23 @@ GEOMETRIES = {
         (3, 4, 3), (2, 3, 3), 4, "float16", strides=2, padding="SAME", transposed=True
     ),
     "transposed-multiplier": depthwise((5, 4), (3, 3), 4, "float32", 2, dilation=2, transposed=True),
+}
+
+# The sizes that networks use, and those that need more than one block.
+TILINGS = {
+    "3x3": depthwise((9, 19), (3, 3), 32, "float16", padding=1),
+    "3x3-strided": depthwise((9, 35), (3, 3), 32, "bfloat16", strides=2, padding=1),
+    "5x5": depthwise((9, 11), (5, 5), 24, "bfloat16", padding=2),
+    "5x5-strided": depthwise((9, 12), (5, 5), 16, "float16", strides=2, padding="SAME"),
+    "7x7": depthwise((7, 7), (7, 7), 96, "float16", padding=3),
+    "tall": depthwise((20, 3), (9, 1), 8, strides=(3, 1)),
+    "many-channels": depthwise((4, 5), (3, 3), 1028, "bfloat16", padding=1),
+    "many-odd-channels": depthwise((4, 5), (3, 3), 515, "float16", strides=2, padding=1),
+    "many-blocks": depthwise((57, 55), (3, 3), 36, "float16", padding=1, batch=5),
+    "many-blocks-strided": depthwise(
+        (57, 55), (3, 3), 16, strides=2, padding=1, batch=7, precision="highest"
+    ),
+    "1d-wide-first": depthwise((45,), (31,), 12, "float16", padding="SAME", channels_first=True),
 }
 
 EPILOGUES = {
@@ -92,11 +96,11 @@ def test_the_kernels_at_each_width_and_stride(name):
     widths_by_strides()[name].but(implementation="cuda").check()
 
 
-@over_routes("depthwise", GEOMETRIES)
+@over_routes("depthwise", GEOMETRIES, on_gpu=TILINGS)
 def test_depthwise(problem):
     problem.check()
 
 
-@over_routes("depthwise-epilogue", EPILOGUES)
+@over_routes("depthwise-epilogue", {}, on_gpu=EPILOGUES)
 def test_depthwise_with_bias_residual_and_activation(problem):
     problem.check()

@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 import reference
 from norm_problems import ConvNorm
-from problems import Conv
+from problems import Conv, poisoned
 from routes import forced
 
 import jax_cudnn_conv as jcc
@@ -77,9 +77,10 @@ def test_eight_threads_compile_and_run_at_once(implementation):
         problem = problem.but(implementation=implementation)
         arrays = problem.arrays()
         dy = problem.cotangent(arrays)
-        run = jax.jit(problem.results)
         start.wait(timeout=60)
-        for results in [run(arrays, dy) for _ in range(20)]:
+        run = poisoned(problem.results, arrays, dy)
+        start.wait(timeout=60)
+        for results in [run() for _ in range(20)]:
             problem.compare(results, arrays, dy)
 
     with ThreadPoolExecutor(8) as pool:
@@ -163,7 +164,7 @@ def test_with_memory_nearly_full_a_call_is_right_or_says_so():
 
 
 def five_deterministic_steps():
-    step, parameters = training(32, 64) if jax.default_backend() == "gpu" else training(2, 8)
+    step, parameters = training(32, 64)
     with jcc.options(deterministic=True):
         for _ in range(5):
             parameters = step(parameters)
@@ -172,6 +173,7 @@ def five_deterministic_steps():
     print(hashlib.sha256(flat).hexdigest())
 
 
+@pytest.mark.gpu
 def test_two_fresh_processes_train_to_the_same_bits(tmp_path):
     def digest(name):
         return in_a_fresh_process(five_deterministic_steps, JAX_CUDNN_CONV_CACHE_DIR=str(tmp_path / name))

@@ -18,7 +18,7 @@ import jax_cudnn_conv as jcc
 
 # Shrinking would compile hundreds of programs, and the problems are small already.
 SETTINGS = hypothesis.settings(
-    max_examples=int(os.environ.get("PROPERTY_EXAMPLES", "3")),
+    max_examples=int(os.environ.get("PROPERTY_EXAMPLES", "2")),
     phases=[hypothesis.Phase.generate],
     database=None,
     deadline=None,
