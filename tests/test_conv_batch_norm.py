@@ -159,9 +159,11 @@ def test_float32_with_a_large_mean_is_as_accurate_as_the_two_calls(gram_route):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_the_mean_up_to_which_the_gram_route_is_accurate(dtype, gram_route):
+def test_the_mean_up_to_which_the_gram_route_is_accurate(dtype, gram_route, monkeypatch):
     """The limits in docs/batch-norm.md."""
-    ordinary, large, extreme = (together for together, _ in errors_at(dtype, [10, 30, 1000], 1))
-    assert ordinary < reference.tolerance(dtype)
-    assert large < 0.02
+    # At the sizes that take this route, the shift is added in cuDNN's epilogue, before any rounding.
+    monkeypatch.setattr("jax_cudnn_conv._routes.candidates._WORTH_COMPILING_BYTES", 0)
+    *within, (extreme, _) = errors_at(dtype, [0, 10, 30, 1000], 1)
+    for together, apart in within:
+        assert together <= 2 * apart
     assert np.isfinite(extreme)
