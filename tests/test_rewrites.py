@@ -45,9 +45,9 @@ def test_forms_are_exact(x64, shape, op):
 
 
 @pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad"])
-def test_matrix_product_and_channel_multiplier(x64, op):
+def test_patches_and_channel_multiplier(x64, op):
     patches = make_problem(op, (4, 6), 2, stride=2, dtype="float64")
-    assert_plans_match(patches, [Plan("matmul", (PixelBlocks((2, 2), (1, 1)),))])
+    assert_plans_match(patches, [Plan("xla", (PixelBlocks((2, 2), (1, 1)),))])
     multiplier = make_problem(op, (6,), 3, channels=(3, 6), groups=3, dtype="float64")
     assert_plans_match(multiplier, [Plan("xla", (RepeatChannels(),))])
 

@@ -33,10 +33,9 @@ const std::map<std::string, fe::NumericalNote_t> kNotes = {
 
 const std::map<std::string, fe::PointwiseMode_t> kBinary = {{"add", fe::PointwiseMode_t::ADD},
                                                             {"multiply", fe::PointwiseMode_t::MUL},
-                                                            {"less", fe::PointwiseMode_t::CMP_LT}};
+                                                            {"subtract", fe::PointwiseMode_t::SUB}};
 
 const std::map<std::string, fe::PointwiseMode_t> kActivations = {
-    {"identity", fe::PointwiseMode_t::IDENTITY},
     {"relu", fe::PointwiseMode_t::RELU_FWD},
     {"relu6", fe::PointwiseMode_t::RELU_FWD},
     {"leaky_relu", fe::PointwiseMode_t::RELU_FWD},
@@ -112,9 +111,6 @@ class Reader {
       return;
     }
     const Tensor d = Input(), e = Input();
-    if (word == "norm_inference") {
-      return Declare(graph_.batchnorm_inference(a, b, c, d, e, fe::graph::Batchnorm_inference_attributes()));
-    }
     const auto attributes = fe::graph::Batchnorm_backward_attributes().set_saved_mean_and_inv_variance(d, e);
     for (const Tensor& output : graph_.batchnorm_backward(a, b, c, attributes)) Declare(output);
   }
@@ -127,6 +123,7 @@ class Reader {
       return Declare(graph_.conv_dgrad(a, b, Convolution<fe::graph::Conv_dgrad_attributes>()));
     if (word == "wgrad")
       return Declare(graph_.conv_wgrad(b, a, Convolution<fe::graph::Conv_wgrad_attributes>()));
+    if (word == "matmul") return Declare(graph_.matmul(a, b, fe::graph::Matmul_attributes()));
     Declare(graph_.pointwise(a, b, fe::graph::Pointwise_attributes().set_mode(kBinary.at(word))));
   }
 
@@ -142,13 +139,6 @@ class Reader {
       blocked_engines.insert(Next<int64_t>());
     } else if (word == "input") {
       Declare(graph_.tensor(fe::graph::Tensor_attributes()));
-    } else if (word == "constant") {
-      const auto number = Next<int64_t>();
-      tensors_[number] = graph_.tensor(Next<float>());
-    } else if (word == "select") {
-      const Tensor a = Input(), b = Input(), c = Input();
-      Declare(graph_.pointwise(
-          a, b, c, fe::graph::Pointwise_attributes().set_mode(fe::PointwiseMode_t::BINARY_SELECT)));
     } else if (word == "sum") {
       const auto attributes = fe::graph::Reduction_attributes().set_mode(fe::ReductionMode_t::ADD);
       Declare(sums.emplace_back(graph_.reduction(Input(), attributes)));

@@ -94,7 +94,7 @@ cudaError_t BackwardReduce(Call& call) {
   NormArgs args = NormBackwardOperands(call);
   args.residual = call.buffers.Take(call.Flag("residual"));
   args.reduced = call.buffers.Take();
-  args.out = call.buffers.Take(call.Flag("residual"));
+  args.out = call.buffers.Take(call.Flag("gives_gradient"));
   args.workspace = call.buffers.Take();
   return NormBackwardReduce(call.stream, args);
 }
@@ -117,6 +117,7 @@ cudaError_t Depthwise(Call& call) {
   std::memcpy(args.axes, axes.begin(), sizeof(args.axes));
   args.activation = call.GetActivation();
   args.parts = call.Int("parts");
+  args.lookahead = call.Int("lookahead");
   args.a = call.buffers.Take();
   args.b = call.buffers.Take();
   args.bias = call.buffers.Take<float>(call.Flag("bias"));
@@ -127,8 +128,9 @@ cudaError_t Depthwise(Call& call) {
   return kLaunch(call.stream, args);
 }
 
+// Its operands only make it wait for them.
 cudaError_t Clock(Call& call) {
-  return ReadClock(call.stream, call.Int("delay"), call.buffers.Take<uint64_t>());
+  return ReadClock(call.stream, call.Int("delay"), static_cast<uint64_t*>(call.buffers.All().back().untyped_data()));
 }
 
 template <cudaError_t (*kLaunch)(Call&)>

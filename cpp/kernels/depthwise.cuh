@@ -41,7 +41,7 @@ struct Strip {
 
 struct Strips {
   Divisor height, phases, per_phase, depth;
-  int spacing, width;
+  int spacing;
   uint32_t count;
 
   Strips(int batch, int depth_size, int height_size, int width_size, int output_spacing)
@@ -50,7 +50,6 @@ struct Strips {
         per_phase((width_size - 1) / output_spacing / kStrip + 1),
         depth(depth_size),
         spacing(output_spacing),
-        width(width_size),
         count(batch * depth.value * per_phase.value * phases.value * height.value) {}
 
   __device__ Strip operator[](uint32_t index) const {
@@ -62,30 +61,63 @@ struct Strips {
     strip.sample = index;
     return strip;
   }
-
-  __device__ int64_t FirstPixel(const Strip& strip) const {
-    return ((int64_t{strip.sample} * depth.value + strip.depth) * height.value + strip.height) * width +
-           strip.first;
-  }
 };
 
 __device__ inline bool Within(int position, int size) {
   return static_cast<uint32_t>(position) < static_cast<uint32_t>(size);
 }
 
-// The inputs that a strip reads for K taps. Those outside the row are zero.
+// start + index * bytes, in one instruction. Given the plain sum, the compiler merges it with the
+// arithmetic that made `start`, and repeats all of that for each load.
+template <typename T>
+__device__ __forceinline__ T* Step(T* start, int index, int bytes) {
+  T* address;
+  asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(address) : "r"(index), "r"(bytes), "l"(start));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
+// A channels-last array as rows of pixels. Only byte offsets need 64 bits.
+template <typename T>
+struct Image {
+  T* data;
+  int depth, height, width, pixel_bytes;
+
+  __device__ T* At(int sample, int d, int h, int w, int column) const {
+    const int row = (sample * depth + d) * height + h;
+    const int64_t pixel = int64_t{row} * width + w;
+    return reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(data + column) + pixel * pixel_bytes);
+  }
+};
+
+template <typename T>
+__device__ __forceinline__ T* Advance(T* start, int64_t bytes) {
+  return reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(start) + bytes);
+}
+
+// The inputs that a strip reads for K taps, in one row after another. Those outside the row stay zero.
 template <typename T, int V, int S, int K>
 struct Run {
   static_assert(S != kAnyStride || K == 1);
   static constexpr int kStep = S == kAnyStride ? 1 : S, kLength = (kStrip - 1) * kStep + K;
-  Pack<T, V> inputs[kLength];
+  Pack<T, V> inputs[kLength] = {};
+  uint32_t inside = 0;
+  int step_bytes;
 
-  __device__ Run(const T* row, int size, int channels, int first, int spacing, int stride) {
+  __device__ Run(const Image<const T>& image, int first, int spacing, int stride) {
     if constexpr (S == kAnyStride) spacing *= stride;
+    step_bytes = spacing * image.pixel_bytes;
+#pragma unroll
+    for (int i = 0; i < kLength; ++i) inside |= Within(first + i * spacing, image.width) << i;
+    asm("" : "+r"(inside));  // Or the compiler keeps the comparisons instead, and redoes them for each row.
+  }
+
+  // `first` may lie outside the row.
+  __device__ __forceinline__ void Load(const T* first) {
 #pragma unroll
     for (int i = 0; i < kLength; ++i) {
-      const int position = first + i * spacing;
-      inputs[i] = Pack<T, V>::LoadOrZero(Within(position, size), row + int64_t{position} * channels);
+      const T* input = Step(first, i, step_bytes);
+      if (inside >> i & 1) inputs[i] = Pack<T, V>::Load(input);
     }
   }
 

@@ -17,7 +17,7 @@ struct Gather {
   int input_step, tap_step;
   int scale, offset;  // Without `phased`, the first input of output o is o * scale + offset.
   bool phased;        // A strided dgrad: an output meets only every `period`-th tap.
-  Divisor stride, period;
+  Divisor stride, period, spacing{1};
   int lift;  // Keeps what `stride` divides from being negative.
 
   Gather(const DepthwiseAxis& axis, bool transposed)
@@ -33,8 +33,9 @@ struct Gather {
         stride(axis.stride),
         period(axis.stride / std::gcd(axis.stride, axis.dilation)),
         lift((axis.kernel * axis.dilation + std::abs(axis.before)) / axis.stride + 1) {
+    if (transposed) input_step = axis.dilation * period.value / axis.stride;
+    spacing = Divisor(input_step);
     if (!transposed) return;
-    input_step = axis.dilation * period.value / axis.stride;
     tap_step = -static_cast<int>(period.value);
     scale = 1;
     offset = axis.before + (phased ? lift * axis.stride : -(kernel - 1) * dilation);
@@ -54,63 +55,84 @@ struct Gather {
     }
     return {0, 0, 0};
   }
+
+  // Without those that fall on padding.
+  __device__ Taps Inside(const Taps& taps) const {
+    const int skipped = spacing.Divide(max(0, -taps.first_input) + input_step - 1);
+    const int reached = spacing.Divide(max(0, inputs - taps.first_input) + input_step - 1);
+    return {taps.first_input + skipped * input_step, taps.first_tap + skipped * tap_step,
+            min(taps.count, reached) - skipped};
+  }
 };
 
 struct Problem {
   DepthwiseArgs args;
   Gather depth, height, width;
   Strips strips;
+  int64_t input_bytes;
+  float bytes_per_share;  // Of the input, for each turn of each block.
 };
 
-// Adds groups of K taps of one kernel row while that many are left.
+// The grid moves through the input from front to back. Asking the L2 cache for it in advance hides the
+// wait for memory, which the few threads that fit on a core cannot hide themselves.
+__device__ __forceinline__ void Prefetch(const Problem& p, uint32_t turn) {
+#if __CUDA_ARCH__ >= 900
+  constexpr int64_t kUnit = 16;
+  const int64_t share = int64_t{turn + p.args.lookahead} * gridDim.x + blockIdx.x;
+  const int64_t begin = static_cast<int64_t>(share * p.bytes_per_share) & -kUnit;
+  const int64_t end = min(static_cast<int64_t>((share + 1) * p.bytes_per_share), p.input_bytes) & -kUnit;
+  if (begin >= end) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(Advance(p.args.a, begin)),
+               "r"(static_cast<uint32_t>(end - begin)));
+#endif
+}
+
+// Adds groups of K taps along the width, from every row of the kernel, while that many are left.
 template <int S, int K, typename T, int V>
-__device__ __forceinline__ void AddTaps(const Problem& p, const T* row, const T* weights, Taps& taps,
-                                        float (&sums)[kStrip][V]) {
-  const Gather& axis = p.width;
-  const int channels = p.args.channels;
+__device__ __forceinline__ void AddTaps(const Problem& p, const Strip& strip, int column, const Taps& depths,
+                                        const Taps& heights, Taps& widths, float (&sums)[kStrip][V]) {
+  const int pixel_bytes = p.args.channels * sizeof(T), tap_bytes = p.width.tap_step * pixel_bytes;
+  const Image<const T> x{static_cast<const T*>(p.args.a), p.depth.inputs, p.height.inputs, p.width.inputs, pixel_bytes};
+  const int64_t row_bytes = int64_t{p.height.input_step} * x.width * pixel_bytes;
 #pragma unroll 1
-  for (; taps.count >= K; taps.count -= K) {
-    const Run<T, V, S, K> run(row, axis.inputs, channels, taps.first_input, axis.input_step, axis.scale);
-    Pack<T, V> w[K];
+  for (; widths.count >= K; widths.count -= K) {
+    Run<T, V, S, K> run(x, widths.first_input, p.width.input_step, p.width.scale);
+#pragma unroll 1
+    for (int i = 0; i < depths.count; ++i) {
+      const int d = depths.first_input + i * p.depth.input_step;
+      if (!Within(d, x.depth)) continue;
+      const T* row = x.At(strip.sample, d, heights.first_input, widths.first_input, column);
+      const int tap_row = (depths.first_tap + i * p.depth.tap_step) * p.height.kernel + heights.first_tap;
+      int tap = tap_row * p.width.kernel + widths.first_tap;
+#pragma unroll 1
+      for (int j = 0; j < heights.count; ++j) {
+        run.Load(row);
+        const T* weights = Step(static_cast<const T*>(p.args.b) + column, tap, pixel_bytes);
+        Pack<T, V> w[K];
 #pragma unroll
-    for (int j = 0; j < K; ++j)
-      w[j] = Pack<T, V>::Load(weights + (taps.first_tap + j * axis.tap_step) * channels);
-    run.ForEachProduct(
-        [&](int output, int tap, int v, float value) { sums[output][v] += value * w[tap][v]; });
-    taps.first_input += K * axis.input_step;
-    taps.first_tap += K * axis.tap_step;
+        for (int k = 0; k < K; ++k) w[k] = Pack<T, V>::Load(Step(weights, k, tap_bytes));
+        run.ForEachProduct([&](int output, int k, int v, float value) { sums[output][v] += value * w[k][v]; });
+        row = Advance(row, row_bytes);
+        tap += p.height.tap_step * p.width.kernel;
+      }
+    }
+    widths.first_input += K * p.width.input_step;
+    widths.first_tap += K * p.width.tap_step;
   }
 }
 
 template <int S, typename T, int V>
 __device__ __forceinline__ void Convolve(const Problem& p, const Strip& strip, int column,
                                          float (&sums)[kStrip][V]) {
-  const int channels = p.args.channels;
-  const Taps depths = p.depth.Of(strip.depth), heights = p.height.Of(strip.height);
-  const Taps widths = p.width.Of(strip.first);
-#pragma unroll 1
-  for (int i = 0; i < depths.count; ++i) {
-    const int d = depths.first_input + i * p.depth.input_step;
-    if (!Within(d, p.depth.inputs)) continue;
-    const int64_t plane = (int64_t{strip.sample} * p.depth.inputs + d) * p.height.inputs;
-    const int tap_plane = (depths.first_tap + i * p.depth.tap_step) * p.height.kernel + heights.first_tap;
-#pragma unroll 1
-    for (int j = 0; j < heights.count; ++j) {
-      const int h = heights.first_input + j * p.height.input_step;
-      if (!Within(h, p.height.inputs)) continue;
-      const T* row = static_cast<const T*>(p.args.a) + (plane + h) * p.width.inputs * channels + column;
-      const int tap_row = (tap_plane + j * p.height.tap_step) * p.width.kernel;
-      const T* weights = static_cast<const T*>(p.args.b) + tap_row * channels + column;
-      Taps left = widths;
-      if constexpr (S == 1) AddTaps<S, 7>(p, row, weights, left, sums);
-      if constexpr (S != kAnyStride) {
-        AddTaps<S, 5>(p, row, weights, left, sums);
-        AddTaps<S, 3>(p, row, weights, left, sums);
-        AddTaps<S, 2>(p, row, weights, left, sums);
-      }
-      AddTaps<S, 1>(p, row, weights, left, sums);
-    }
+  const Taps depths = p.depth.Of(strip.depth), heights = p.height.Inside(p.height.Of(strip.height));
+  Taps widths = p.width.Of(strip.first);
+  if constexpr (S == 1) AddTaps<S, 7, T>(p, strip, column, depths, heights, widths, sums);
+  if constexpr (S != kAnyStride) {
+    AddTaps<S, 5, T>(p, strip, column, depths, heights, widths, sums);
+    AddTaps<S, 3, T>(p, strip, column, depths, heights, widths, sums);
+    AddTaps<S, 2, T>(p, strip, column, depths, heights, widths, sums);
   }
+  AddTaps<S, 1, T>(p, strip, column, depths, heights, widths, sums);
 }
 
 template <typename T, int V, int S>
@@ -121,13 +143,13 @@ __global__ void __launch_bounds__(kBlockThreads, 2) DepthwiseDataKernel(const __
   RunningMoments<T, V> running;
   for (uint32_t index = blockIdx.y * blockDim.y + threadIdx.y; index < count;
        index += gridDim.y * blockDim.y) {
+    if (threadIdx.x + threadIdx.y == 0 && args.lookahead) Prefetch(p, index / blockDim.y);
     const Strip strip = p.strips[index];
     float sums[kStrip][V] = {};
     Convolve<S, T>(p, strip, column, sums);
 
-    const int64_t first = p.strips.FirstPixel(strip) * args.channels + column;
-    const int64_t step = int64_t{p.strips.spacing} * args.channels;
-    auto has = [&](int i) { return strip.first + i * p.strips.spacing < p.strips.width; };
+    const int pixel_bytes = args.channels * sizeof(T);
+    const Image<T> out{static_cast<T*>(args.out), p.depth.outputs, p.height.outputs, p.width.outputs, pixel_bytes};
     auto update = [&](auto change) {
 #pragma unroll
       for (int i = 0; i < kStrip; ++i) {
@@ -137,23 +159,22 @@ __global__ void __launch_bounds__(kBlockThreads, 2) DepthwiseDataKernel(const __
     };
     if (args.bias) update([&](float sum, int, int v) { return sum + args.bias[column + v]; });
     if (args.residual) {
-      Pack<T, V> residual[kStrip];
-#pragma unroll
-      for (int i = 0; i < kStrip; ++i) {
-        residual[i] = Pack<T, V>::LoadOrZero(has(i), static_cast<const T*>(args.residual) + first + i * step);
-      }
-      update([&](float sum, int i, int v) { return sum + residual[i][v]; });
+      const Image<const T> image{static_cast<const T*>(args.residual), out.depth, out.height, out.width, pixel_bytes};
+      Run<T, V, 1, 1> residual(image, strip.first, p.strips.spacing, 1);
+      residual.Load(image.At(strip.sample, strip.depth, strip.height, strip.first, column));
+      update([&](float sum, int i, int v) { return sum + residual.inputs[i][v]; });
     }
     if (args.activation.kind != ActivationKind::kIdentity) {
       WithActivation(args.activation.kind, static_cast<float>(args.activation.alpha), [&](auto activation) {
         update([&](float sum, int, int) { return activation.Value(sum); });
       });
     }
+    T* first = out.At(strip.sample, strip.depth, strip.height, strip.first, column);
 #pragma unroll
     for (int i = 0; i < kStrip; ++i) {
-      if (!has(i)) break;
+      if (strip.first + i * p.strips.spacing >= out.width) break;
       const auto rounded = Pack<T, V>::Round(sums[i]);
-      rounded.Store(static_cast<T*>(args.out) + first + i * step);
+      rounded.Store(Step(first, i, p.strips.spacing * pixel_bytes));
       if (args.moments) running.Add(rounded);
     }
   }
@@ -164,16 +185,19 @@ cudaError_t Launch(cudaStream_t stream, const DepthwiseArgs& args, bool transpos
   const Gather depth(args.axes[0], transposed), height(args.axes[1], transposed),
       width(args.axes[2], transposed);
   const Strips strips(args.batch, depth.outputs, height.outputs, width.outputs, width.OutputSpacing());
-  const Problem problem{args, depth, height, width, strips};
   return ForTypeAndWidth<kDepthwiseAccessBytes>(args.type, args.tiling.width, [&](auto element, auto lanes) {
     using T = decltype(element);
     constexpr int V = lanes();
+    const dim3 grid = args.tiling.Grid(args.channels), block = args.tiling.Block();
+    const int64_t input_bytes = sizeof(T) * args.batch * depth.inputs * height.inputs * width.inputs * args.channels;
+    const float bytes_per_share = static_cast<double>(input_bytes) / strips.count * block.y / grid.x;
+    const Problem problem{args, depth, height, width, strips, input_bytes, bytes_per_share};
     auto kernel = DepthwiseDataKernel<T, V, kAnyStride>;
     if (width.scale == 1) kernel = DepthwiseDataKernel<T, V, 1>;
     if constexpr (V > 1) {
       if (width.scale == 2) kernel = DepthwiseDataKernel<T, V, 2>;
     }
-    kernel<<<args.tiling.Grid(args.channels), args.tiling.Block(), 0, stream>>>(problem);
+    kernel<<<grid, block, 0, stream>>>(problem);
     if (args.moments) {
       MergeParts<Moments<float>>(stream, args.workspace, args.tiling.blocks, args.channels, args.moments);
     }

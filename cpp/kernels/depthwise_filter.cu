@@ -8,12 +8,11 @@ struct Problem {
   DepthwiseArgs args;
   Strips strips;
   int groups_per_row, groups;  // Of K taps.
-  // Part p takes strips p * part_step + i * strip_step.
-  uint32_t part_step, strip_step, strips_per_part;
+  int rows;                    // How many adjacent rows one of `strips` stands for.
 };
 
 template <typename T, int V, int S, int K>
-__global__ void __launch_bounds__(kBlockThreads, K <= 3 && S != 2 ? 3 : 2)
+__global__ void __launch_bounds__(kBlockThreads, 2)
     DepthwiseFilterKernel(const __grid_constant__ Problem p) {
   const DepthwiseArgs& args = p.args;
   const DepthwiseAxis &depth = args.axes[0], &height = args.axes[1], &width = args.axes[2];
@@ -26,22 +25,36 @@ __global__ void __launch_bounds__(kBlockThreads, K <= 3 && S != 2 ? 3 : 2)
   const int height_offset = tap_row % height.kernel * height.dilation - height.before;
   const int width_offset = first_tap * width.dilation - width.before;
 
+  const int pixel_bytes = channels * sizeof(T);
+  const Image<const T> x{static_cast<const T*>(args.a), depth.input, height.input, width.input, pixel_bytes};
+  const Image<const T> dy{static_cast<const T*>(args.b), depth.output, height.output, width.output, pixel_bytes};
+  const int64_t x_row_bytes = int64_t{height.stride} * x.width * pixel_bytes;
+  const int64_t dy_row_bytes = int64_t{dy.width} * pixel_bytes;
+
   float sums[K][V] = {};
-  uint32_t index = part * p.part_step;
 #pragma unroll 1
-  for (uint32_t done = 0; done < p.strips_per_part && index < p.strips.count; ++done, index += p.strip_step) {
+  for (uint32_t index = part; index < p.strips.count; index += args.parts) {
     const Strip strip = p.strips[index];
-    const int d = strip.depth * depth.stride + depth_offset, h = strip.height * height.stride + height_offset;
-    if (!Within(d, depth.input) || !Within(h, height.input)) continue;
-    const int64_t row = (int64_t{strip.sample} * depth.input + d) * height.input + h;
-    const Run<T, V, S, K> x(static_cast<const T*>(args.a) + row * width.input * channels + column,
-                            width.input, channels, strip.first * width.stride + width_offset, width.dilation,
-                            width.stride);
-    const T* dy_row =
-        static_cast<const T*>(args.b) + (p.strips.FirstPixel(strip) - strip.first) * channels + column;
-    const Run<T, V, 1, 1> dy(dy_row, width.output, channels, strip.first, width.dilation, 1);
-    x.ForEachProduct(
-        [&](int output, int tap, int v, float value) { sums[tap][v] += value * dy.inputs[output][v]; });
+    const int d = strip.depth * depth.stride + depth_offset, w = strip.first * width.stride + width_offset;
+    if (!Within(d, x.depth)) continue;
+    const int first_row = strip.height * p.rows;
+    int h = first_row * height.stride + height_offset;
+    Run<T, V, S, K> inputs(x, w, width.dilation, width.stride);
+    Run<T, V, 1, 1> gradients(dy, strip.first, width.dilation, 1);
+    const T* x_row = x.At(strip.sample, d, h, w, column);
+    const T* dy_row = dy.At(strip.sample, strip.depth, first_row, strip.first, column);
+#pragma unroll 1
+    for (int left = min(p.rows, dy.height - first_row); left > 0; --left) {
+      if (Within(h, x.height)) {
+        inputs.Load(x_row);
+        gradients.Load(dy_row);
+        inputs.ForEachProduct(
+            [&](int output, int tap, int v, float value) { sums[tap][v] += value * gradients.inputs[output][v]; });
+      }
+      h += height.stride;
+      x_row = Advance(x_row, x_row_bytes);
+      dy_row = Advance(dy_row, dy_row_bytes);
+    }
   }
 
   const int64_t row = int64_t{part} * depth.kernel * height.kernel + tap_row;
@@ -55,20 +68,16 @@ __global__ void __launch_bounds__(kBlockThreads, K <= 3 && S != 2 ? 3 : 2)
 template <typename T, int V, int S, int K>
 void Launch(cudaStream_t stream, const DepthwiseArgs& args) {
   const auto& [depth, height, width] = args.axes;
-  const Strips strips(args.batch, depth.output, height.output, width.output, width.dilation);
-  const int groups_per_row = (width.kernel + K - 1) / K,
-            groups = depth.kernel * height.kernel * groups_per_row;
-  const uint32_t parts = args.parts, strips_per_part = (strips.count + parts - 1) / parts;
+  const int groups_per_row = (width.kernel + K - 1) / K, groups = depth.kernel * height.kernel * groups_per_row;
+  const uint32_t parts = args.parts;
+  // Going down rows spares finding each strip, as long as every part is still left several turns.
+  constexpr int kMostRows = 16, kLeastTurns = 6;
+  const uint32_t single_rows = Strips(args.batch, depth.output, height.output, width.output, width.dilation).count;
+  const int most_rows = std::clamp<int>(single_rows / parts / kLeastTurns, 1, kMostRows);
+  const int bands = (height.output + most_rows - 1) / most_rows, rows = (height.output + bands - 1) / bands;
+  const Strips strips(args.batch, depth.output, bands, width.output, width.dilation);
+  const Problem problem{args, strips, groups_per_row, groups, rows};
   const dim3 block = args.tiling.Block();
-  // Adjacent strips share rows in the L1 cache: give them to a block's parts, or to a part that fills it.
-  const bool consecutive = 2 * groups > static_cast<int>(block.y);
-  const Problem problem{args,
-                        strips,
-                        groups_per_row,
-                        groups,
-                        consecutive ? strips_per_part : 1,
-                        consecutive ? 1 : parts,
-                        strips_per_part};
   constexpr uint32_t kMaxGridRows = 65535;
   const uint32_t blocks = (parts * groups + block.y - 1) / block.y;
   const dim3 grid(args.tiling.Grid(args.channels).x, std::min(blocks, kMaxGridRows),

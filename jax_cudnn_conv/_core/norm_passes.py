@@ -111,22 +111,23 @@ class _Backward(Pass):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BackwardReduce(_Backward):
-    """(dy, x, [center, gain, shift], [residual]) -> [sum of g, sum of g d], and with a residual g itself."""
+    """(dy, x, [center, gain, shift], [residual]) -> [sum of g, sum of g d], and if asked g itself."""
 
     name = "norm_backward_reduce"
     residual: bool = False
+    gives_gradient: bool = False
 
     def data_operands(self) -> Sequence[bool]:
         return [True, True, False] + [True] * self.residual
 
     def results(self, *operands: Any) -> list[Result]:
         dy = operands[0]
-        return [_vectors(dy, 2, "sum")] + [Result(dy.shape, dy.dtype)] * self.residual
+        return [_vectors(dy, 2, "sum")] + [Result(dy.shape, dy.dtype)] * self.gives_gradient
 
     def twin(self, *operands: Array) -> list[Array]:
         g, deviation = self.gradient_and_deviation(*operands)
         sums = stack_rows([sum_per_channel(g), sum_per_channel(g * deviation)])
-        return [sums] + [g.astype(operands[0].dtype)] * self.residual
+        return [sums] + [g.astype(operands[0].dtype)] * self.gives_gradient
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -135,6 +136,7 @@ class BackwardApply(_Backward):
 
     name = "norm_backward_apply"
     masked: bool = False
+    owns_x: bool = False  # Nothing else reads x, so the result can take its memory.
 
     def data_operands(self) -> Sequence[bool]:
         return [True, True, False] + [True] * self.masked

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import platformdirs
 
+_USER_CACHE = Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"))
 _XLA_DETERMINISM = re.compile(
     r"--xla_gpu_(deterministic|exclude_nondeterministic)_ops(=(true|1))?(\s|$)", re.I
 )
@@ -35,9 +35,7 @@ class Options:
     workspace_limit_mb: float = 1024.0
     blocked_engines: tuple[int, ...] = ()
     # Left out of the repr, which names a pass in compiled programs: where the cache lies changes no plan.
-    cache_dir: Path | None = dataclasses.field(
-        default=platformdirs.user_cache_path("jax_cudnn_conv"), repr=False
-    )
+    cache_dir: Path | None = dataclasses.field(default=_USER_CACHE / "jax_cudnn_conv", repr=False)
     forward_mode: bool = dataclasses.field(default=False, repr=False)
 
     @property

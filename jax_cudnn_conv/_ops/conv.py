@@ -12,13 +12,13 @@ from jax.typing import ArrayLike
 from .._core.activations import IDENTITY, Activation
 from .._core.conv_pass import ConvPass, Epilogue
 from .._core.geometry import Geometry
-from .._core.norm_passes import Statistics, sum_per_channel
-from .._core.options import Options, current_options
+from .._core.options import current_options
 from .._core.passes import accumulator_type
 from .._primitives.derivatives import operand_gradient
 from .._primitives.passes import run_pass
 from .._primitives.sharding import align
 from . import arguments
+from .activation_backward import through_activation, through_activation_and_bias
 from .arguments import ActivationLike, Ints, PaddingLike
 from .conv_arguments import Layout, Window
 
@@ -38,14 +38,6 @@ def _with_activation(step: ConvPass, activation: Activation) -> ConvPass:
     return dataclasses.replace(step, epilogue=dataclasses.replace(step.epilogue, activation=activation))
 
 
-def _bias_gradient(g: Array, options: Options) -> Array:
-    if options.deterministic and options.implementation != "xla":
-        # XLA picks a reduction's kernel, and so its order of summation, by timing.
-        count, mean, _ = run_pass(Statistics(options=dataclasses.replace(options, implementation=None)), g)[0]
-        return count * mean
-    return sum_per_channel(g.astype(accumulator_type(g.dtype)))
-
-
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _fused(step: ConvPass, a: Array, kernel: Array, bias: Array | None, residual: Array | None) -> Array:
     return run_pass(step, a, kernel, bias, residual)[0]
@@ -61,15 +53,15 @@ def _fused_forward(step: ConvPass, a: Array, kernel: Array, *addends: Array | No
 
 
 def _fused_backward(step: ConvPass, saved: Any, dy: Array) -> tuple[Array | None, ...]:
-    (a, kernel, kept), epilogue, g = saved, step.epilogue, dy
-    if activation := epilogue.activation:
-        gradient = activation.gradient_from_output if activation.output_gives_slope else activation.gradient
-        wide = accumulator_type(dy.dtype)
-        g = gradient(kept.astype(wide), dy.astype(wide)).astype(dy.dtype)
+    (a, kernel, kept), epilogue = saved, step.epilogue
+    if epilogue.bias:
+        g, dbias = through_activation_and_bias(epilogue.activation, kept, dy, epilogue.residual, step.options)
+    else:
+        g, dbias = through_activation(epilogue.activation, kept, dy), None
     return (
         operand_gradient(run_pass, step, 0, kernel, g),
         operand_gradient(run_pass, step, 1, a, g),
-        _bias_gradient(g, step.options) if epilogue.bias else None,
+        dbias,
         g if epilogue.residual else None,
     )
 

@@ -33,9 +33,7 @@ def _fastest_route(
         return with_statistics(y, vectors, moments)
     own_statistics = mask is None and vectors.mean is None and norm.options.implementation != "cudnn"
     z, *found = run_pass(dataclasses.replace(step, epilogue=Epilogue(moments=own_statistics)), x, kernel)
-    if found and not norm.options.forward_mode:
-        return normalise(norm, z, vectors, residual, mask, *found)
-    return normalise(norm, z, vectors, residual, mask)
+    return normalise(dataclasses.replace(norm, owns_x=True), z, vectors, residual, mask, *found)
 
 
 def conv_batch_norm_with_count(

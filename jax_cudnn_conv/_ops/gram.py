@@ -17,13 +17,12 @@ from jax import Array, lax
 from .._core.activations import IDENTITY, Activation
 from .._core.conv_pass import ConvPass, Epilogue
 from .._core.geometry import Axis, Geometry
-from .._core.norm_passes import Statistics, stack_rows, sum_per_channel
+from .._core.norm_passes import Statistics, stack_rows
 from .._core.passes import is_half
 from .._primitives.passes import run_pass
 from .._primitives.sharding import align
+from .activation_backward import through_activation_and_bias
 from .norm_arguments import Norm, Vectors
-
-_matmul = functools.partial(jnp.matmul, precision="highest")
 
 
 def applies(step: ConvPass, norm: Norm, dtype: Any, mask: Array | None) -> bool:
@@ -35,7 +34,7 @@ def applies(step: ConvPass, norm: Norm, dtype: Any, mask: Array | None) -> bool:
         and norm.activation.output_gives_slope
         and not (mask is not None or norm.inplace or norm.peers)
         and not (options.implementation or options.forward_mode)
-        and not options.deterministic  # XLA picks the small matrix products' kernels by timing.
+        and not options.deterministic  # XLA picks the kernels of the small sums by timing.
     )
 
 
@@ -56,6 +55,12 @@ def _product(
     return run_pass(fused, x, matrix.reshape(*step.geometry.kernel_size, *matrix.shape), bias, residual)[0]
 
 
+def _small_product(step: ConvPass, a: Array, b: Array, precision: lax.Precision) -> Array:
+    """a @ b as a convolution, since XLA would spend seconds of compiling on tuning each shape of product."""
+    step = dataclasses.replace(step, geometry=Geometry.of([Axis(len(a))]), precision=precision)
+    return _product(step, a[None], b)[0]
+
+
 def _outer_sum(step: ConvPass, a: Array, b: Array) -> Array:
     (total,) = run_pass(dataclasses.replace(step, op="wgrad", wide=True), a, b)
     return total.reshape(total.shape[-2:])
@@ -66,7 +71,8 @@ def _forward(
 ) -> tuple[tuple[Array, Array], Any]:
     rows = max(1, math.prod(x.shape[:-1]))
     count, x_mean, _ = run_pass(Statistics(options=norm.options), x)[0]
-    cov_w = _matmul(_outer_sum(step, x, x) / rows - jnp.outer(x_mean, x_mean), w)
+    covariance = _outer_sum(step, x, x) / rows - jnp.outer(x_mean, x_mean)
+    cov_w = _small_product(step, covariance, w, lax.Precision.HIGHEST)
     mean = (x_mean[:, None] * w).sum(0)
     # A variance below the rounding error of mean² is noise, and its inverse could overflow float16.
     var = jnp.maximum((cov_w * w).sum(0), jnp.finfo(w.dtype).eps * mean * mean)
@@ -91,13 +97,11 @@ def _forward(
 def _backward(step: ConvPass, norm: Norm, saved: Any, cotangents: Any) -> tuple[Array | None, ...]:
     x, w, scale, x_mean, cov_w, inverse, folded, y, has_residual = saved
     rows = max(1, math.prod(x.shape[:-1]))
-    # Left to XLA, which fuses it, and the sum below, with the add that made dy from a residual's gradient.
-    g = cotangents[0] if y is None else norm.activation.gradient_from_output(y, cotangents[0])
-    dbias = sum_per_channel(g.astype(w.dtype))
+    g, dbias = through_activation_and_bias(norm.activation, y, cotangents[0], has_residual is not None, norm.options)
     cross = _outer_sum(step, x, g) - jnp.outer(x_mean, dbias)
     dscale = inverse * (w * cross).sum(0)
     twice_dvar = -scale * inverse * inverse * dscale
-    through_variance = (_matmul(w * twice_dvar, w.T) / rows).astype(x.dtype)
+    through_variance = _small_product(step, w * (twice_dvar / rows), w.T, step.precision).astype(x.dtype)
     shift = -(folded * dbias).sum(1) / rows - (x_mean[:, None] * through_variance).sum(0)
     dx = _product(step, g, folded.T, residual=_product(step, x, through_variance, shift))
     return (

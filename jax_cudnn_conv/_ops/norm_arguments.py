@@ -24,6 +24,7 @@ class Norm:
     inplace: bool
     peers: Peers | None
     options: Options
+    owns_x: bool = False  # x is a convolution's result, which the caller never sees.
 
 
 class Vectors(NamedTuple):

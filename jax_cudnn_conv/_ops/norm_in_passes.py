@@ -63,7 +63,8 @@ def _backward(norm: Norm, saved: Any, cotangents: Any) -> tuple[Any, ...]:
     rows = [center, gain, vectors.bias]
     shared = {"inplace": norm.inplace, "options": norm.options}
 
-    reduce = BackwardReduce(activation=activation, residual=residual is not None, **shared)
+    added = residual is not None
+    reduce = BackwardReduce(activation=activation, residual=added, gives_gradient=added, **shared)
     sums, *g = run_pass(reduce, dy, source, stack_rows(rows), residual)
     if g:
         dy, activation = g[0], IDENTITY
@@ -79,7 +80,7 @@ def _backward(norm: Norm, saved: Any, cotangents: Any) -> tuple[Any, ...]:
         if varying_axes(sums) != varying_axes(vectors.scale):  # The peers share the parameters.
             sums = total
 
-    apply = BackwardApply(activation=activation, masked=mask is not None, **shared)
+    apply = BackwardApply(activation=activation, masked=mask is not None, owns_x=norm.owns_x, **shared)
     (dx,) = run_pass(apply, dy, source, stack_rows([*rows, slope, offset]), mask)
     return dx, Vectors(sums[1] * unit, sums[0], dmean, dvar), None if has_residual is None else dy, None, None
 

@@ -4,19 +4,20 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 
 from .._core.errors import UnsupportedError
-from . import cudnn_conv, cudnn_graph, depthwise, forms, matmul
+from . import cudnn_graph, cudnn_matmul, depthwise, forms
 from .forms import Form
-from .plan import Plan
+from .plan import CUDNN_ROUTES, Plan
 from .problem import Problem
 from .rewrites import AsFprop, RepeatChannels
 
-# A pass shorter than this gains less from tuning than a launch costs, and a longer one takes too long to time.
-_TIMED_SECONDS = (3.2e-6, 0.02)
+# A shorter pass is mostly its launch, and a longer one takes too long to time.
+_LEAST_SECONDS, _MOST_SECONDS = 7.5e-6, 0.02
+_LEAST_FUSED_SECONDS = 8e-5  # Fused engines differ by a tenth or so, and each is slow to build.
 _HOPELESS = 8  # Times the best form's estimate.
+_PROMISING = 1.5
 _WORTH_A_REWRITE = 2  # Untimed, a rewrite must promise this factor.
-_WORTH_COMPILING_BYTES = 2**22  # An engine compiled at run time takes a second or two to build.
-_WORTH_MOMENTS_BYTES = 2**26  # A smaller output is still in the L2 cache when its statistics are taken.
-_AUTO_FORMS, _AUTO_ENGINES, _AUTO_ENGINES_PER_REWRITE = 4, 5, 2
+_WORTH_COMPILING_BYTES = 2**22  # An engine compiled at run time takes up to a second or two to build.
+_AUTO_FORMS, _AUTO_ENGINES, _AUTO_FUSED_ENGINES, _AUTO_ENGINES_PER_REWRITE = 4, 5, 3, 2
 _MOST_XLA_TAPS = 125  # XLA tunes over every engine, and with large kernels some take minutes.
 
 
@@ -27,26 +28,33 @@ class Candidates:
         self.problem = problem
         self.forced = problem.options.implementation
         self.refusals: list[str] = []
+        self.compiled_at_runtime: set[Plan] = set()
 
-    def _engines(self, form: Form, fused: bool) -> list[tuple[Plan, bool]]:
-        """cuDNN's plans for a form, unbuilt, each with whether it is compiled at run time."""
-        if self.forced == "cuda":
-            return []
-        plan = Plan("cudnn", form, fused)
+    def _graph(self, plan: Plan) -> str:
+        return CUDNN_ROUTES[plan.route].graph(plan.problems(self.problem)[-1])
+
+    def _engines(self, plan: Plan) -> list[Plan]:
+        """The plan with each of cuDNN's engines, unbuilt."""
         try:
-            engines = cudnn_graph.engines(cudnn_conv.graph(plan.problems(self.problem)[-1]))
+            engines = cudnn_graph.engines(self._graph(plan))
         except UnsupportedError as error:
             self.refusals.append(str(error))
             return []
-        return [(dataclasses.replace(plan, engine=name), compiled) for name, compiled in engines]
+        plans = [dataclasses.replace(plan, engine=engine.name) for engine in engines]
+        self.compiled_at_runtime.update(p for p, engine in zip(plans, engines) if engine.compiled_at_runtime)
+        return plans
 
     def _plain(self, form: Form) -> list[Plan]:
-        return [plan for plan, _ in self._engines(form, fused=not self.problem.step.epilogue)]
+        return self._engines(Plan("cudnn", form, fused=not self.problem.step.epilogue))
 
-    def _fused(self) -> list[tuple[Plan, bool]]:
+    def _products(self, form: Form) -> list[Plan]:
+        plan = Plan("cudnn_matmul", form)
+        return self._engines(plan) if cudnn_matmul.applies(plan.problems(self.problem)[-1]) else []
+
+    def _fused(self) -> list[Plan]:
         problem = self.problem
         flips = problem.op == "dgrad" and max(problem.geometry.strides) == 1
-        return self._engines((AsFprop(),) if flips else (), fused=True)
+        return self._engines(Plan("cudnn", (AsFprop(),) if flips else ()))
 
     def own_kernel(self) -> list[Plan]:
         problem = self.problem
@@ -74,70 +82,66 @@ class Candidates:
         """Plans in the order that fixed rules prefer. The first that builds is the untimed choice."""
         problem = self.problem
         yield from self.own_kernel()
-        if problem.step.wide and not self.forced and matmul.applies(problem):
-            yield Plan("matmul")
         if self.forced == "cuda":
             return
+        if problem.step.wide:
+            yield from self._products(())
         ranked = self._untimed_forms()
         if problem.step.epilogue and not problem.step.epilogue.moments and ranked[:1] == [()]:
             large = forms.output_bytes(problem) >= _WORTH_COMPILING_BYTES
-            yield from (plan for plan, compiled in self._fused() if large or not compiled)
+            yield from (plan for plan in self._fused() if large or plan not in self.compiled_at_runtime)
         for form in ranked:
             yield from self._plain(form)
 
     def worth_timing(self) -> bool:
-        problem, options = self.problem, self.problem.options
-        if options.search == "heuristic" or options.deterministic or self.forced == "cuda":
+        problem = self.problem
+        estimates = {form: forms.estimate(problem, form) for form in forms.ranked(problem.bare())}
+        seconds = min(estimates.values(), default=_MOST_SECONDS)
+        if self.forced == "cuda" or seconds >= _MOST_SECONDS:
             return False
-        least, most = _TIMED_SECONDS
-        seconds = min((forms.estimate(problem, form) for form in forms.ranked(problem.bare())), default=most)
-        if options.search == "exhaustive":
-            return seconds < most
-        if problem.step.epilogue.moments and forms.output_bytes(problem) < _WORTH_MOMENTS_BYTES:
+        if problem.options.search == "exhaustive":
+            return True
+        if seconds < _LEAST_SECONDS or problem.step.wide or Plan("cuda") in self.own_kernel():
             return False
-        return least < seconds < most and self._heuristic_misses()
-
-    def _heuristic_misses(self) -> bool:
-        return not (self.own_kernel() and self.problem.group_channels == (1, 1))
+        if problem.step.epilogue:
+            # Statistics from cuDNN's epilogue cost about as much as our own pass over the result.
+            return not problem.step.epilogue.moments and seconds >= _LEAST_FUSED_SECONDS
+        # cuDNN's first choice is within a few per cent of its best, except for matrix products, for few or
+        # grouped channels, and for float32.
+        rivals = [time for form, time in estimates.items() if form != (AsFprop(),) and time < _PROMISING * seconds]
+        plain = estimates.get(()) == seconds and len(rivals) == 1 and min(problem.group_channels) >= forms.FULL_TILE
+        product = problem.geometry.taps == 1 or problem.geometry.strides == problem.geometry.kernel_size
+        return not plain or product or problem.dtype.itemsize > 2
 
     def to_time(self, unfused: Plan | None) -> list[Plan]:
         """Likeliest first, since the budget may end the search. `unfused` is the best without the epilogue."""
         problem, everything = self.problem, self.problem.options.search == "exhaustive"
-        plans = self.own_kernel()
+
+        def some(plans: list[Plan], count: int) -> list[Plan]:
+            return plans if everything else plans[:count]
+
+        ranked = forms.ranked(problem.bare())
+        limit = _HOPELESS * forms.estimate(problem, ranked[0])
+        ranked = [form for form in ranked if forms.estimate(problem, form) < limit]
         if unfused:
-            plans += [unfused, *(plan for plan, _ in self._fused()[: None if everything else _AUTO_ENGINES])]
-            ranked: list[Form] = [()]
+            lists = [[unfused], some(self._fused() if () in ranked else [], _AUTO_FUSED_ENGINES)]
         else:
-            ranked = forms.ranked(problem)
-            ranked = [
-                f
-                for f in ranked
-                if forms.estimate(problem, f) < _HOPELESS * forms.estimate(problem, ranked[0])
-            ]
-            ranked = ranked if everything else [f for i, f in enumerate(ranked) if i < _AUTO_FORMS or not f]
-            lists = [
-                self._plain(form)[
-                    : None if everything else _AUTO_ENGINES_PER_REWRITE if form else _AUTO_ENGINES
-                ]
-                for form in ranked
-            ]
-            plans += _in_turns(lists)
-        if self.forced or problem.step.epilogue.moments:
-            return plans
-        others = [
-            Plan("matmul", f) for f in ranked if matmul.applies(Plan("matmul", f).problems(problem)[-1])
-        ][:1]
-        if everything and () in ranked and problem.geometry.taps <= _MOST_XLA_TAPS and not problem.step.wide:
-            others.append(Plan("xla"))
-        return list(dict.fromkeys(plans[:_AUTO_ENGINES] + others + plans[_AUTO_ENGINES:]))
+            tried = [form for i, form in enumerate(ranked) if everything or i < _AUTO_FORMS or not form]
+            lists = [some(self._plain(f), _AUTO_ENGINES_PER_REWRITE if f else _AUTO_ENGINES) for f in tried]
+            lists += [some(self._products(form), 1) for form in tried]
+            if not everything:
+                lists = [[p for p in plans if p not in self.compiled_at_runtime] for plans in lists]
+        # XLA tunes each convolution itself, over the same engines, for a second or more.
+        xla = everything and not self.forced and () in ranked and problem.geometry.taps <= _MOST_XLA_TAPS
+        return _in_turns([self.own_kernel(), *lists, [Plan("xla")] * xla])
 
     def built(self, plan: Plan) -> Plan | None:
         """The plan with its workspace, or None if it fails to build or exceeds the limit."""
-        if plan.route != "cudnn":
+        if plan.route not in CUDNN_ROUTES:
             return plan
         limit = self.problem.options.workspace_limit - plan.copied_bytes(self.problem)
         try:
-            graph = cudnn_conv.graph(plan.problems(self.problem)[-1])
+            graph = self._graph(plan)
             return dataclasses.replace(plan, workspace=cudnn_graph.build(graph, plan.engine, max(limit, 0)))
         except UnsupportedError as error:
             self.refusals.append(str(error))

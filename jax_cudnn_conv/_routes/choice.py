@@ -75,12 +75,24 @@ def _by_timing(candidates: Candidates, gpu: native.Gpu) -> Choice:
     return Choice(winner[0], "timed")
 
 
+def _untimed(candidates: Candidates, gpu: native.Gpu) -> Choice:
+    """A fused engine takes a second to build. Knowing it from the cache lets a later process build all at once."""
+    problem = candidates.problem
+    if plan := cache.load(problem, gpu):
+        return Choice(plan, "by rule, from the cache")
+    chosen = _by_rule(candidates, "by rule")
+    if dataclasses.replace(chosen.plan, workspace=0) in candidates.compiled_at_runtime:
+        cache.store(problem, gpu, chosen.plan, None)
+    return chosen
+
+
 @functools.lru_cache(maxsize=4096)
 def choose(problem: Problem) -> Choice:
-    candidates, gpu = Candidates(problem), native.gpu()
+    candidates, gpu, options = Candidates(problem), native.gpu(), problem.options
     # The processes of one job must compile the same program, so neither timing nor a cache may decide.
-    if gpu and not jax.distributed.is_initialized() and candidates.worth_timing():
+    fixed = options.search == "heuristic" or options.deterministic or jax.distributed.is_initialized()
+    if gpu and not fixed and candidates.worth_timing():
         return _by_timing(candidates, gpu)
     if problem.step.epilogue.moments and not candidates.own_kernel():
         return _unfused(problem)
-    return _by_rule(candidates, "by rule")
+    return _untimed(candidates, gpu) if gpu and not fixed else _by_rule(candidates, "by rule")

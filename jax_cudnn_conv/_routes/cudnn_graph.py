@@ -25,15 +25,16 @@ _builders = concurrent.futures.ThreadPoolExecutor(8, "jax_cudnn_conv")
 
 
 class Tensor(NamedTuple):
-    """Shapes are channels last, with two or three spatial dimensions."""
+    """Shapes are in the order of memory, so channels last."""
 
     number: int  # From 1 for the call's operands and then its results; negative for one inside the graph.
     shape: Shape
     dtype: np.dtype
+    in_order: bool = False  # cuDNN gets the dimensions as they are, rather than with the last one second.
 
     def __str__(self) -> str:
         strides = [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
-        dims, strides = ([first, last, *spatial] for first, *spatial, last in (self.shape, strides))
+        dims, strides = (v if self.in_order else [v[0], v[-1], *v[1:-1]] for v in (self.shape, strides))
         return f"{self.number} {np.dtype(self.dtype)} {listed(dims)} {listed(strides)}"
 
 
@@ -51,14 +52,14 @@ class GraphWriter:
             f"block {n}" for n in blocked_engines
         ]
 
-    def buffer(self, shape: Shape, dtype: Any) -> Tensor:
-        return Tensor(next(self._buffers), shape, dtype)
+    def buffer(self, shape: Shape, dtype: Any, in_order: bool = False) -> Tensor:
+        return Tensor(next(self._buffers), shape, dtype, in_order)
 
     def virtual(self, shape: Shape, dtype: Any = None) -> Tensor:
         return Tensor(next(self._virtual), shape, dtype or self._compute)
 
-    def input(self, shape: Shape, dtype: Any) -> Tensor:
-        tensor = self.buffer(shape, dtype)
+    def input(self, shape: Shape, dtype: Any, in_order: bool = False) -> Tensor:
+        tensor = self.buffer(shape, dtype, in_order)
         self._lines.append(f"input {tensor}")
         return tensor
 

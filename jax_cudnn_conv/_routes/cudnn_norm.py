@@ -8,7 +8,7 @@ from jax import Array
 
 from .._core.activations import IDENTITY
 from .._core.errors import UnsupportedError
-from .._core.norm_passes import CudnnForward
+from .._core.norm_passes import CudnnForward, CudnnInference
 from .._core.passes import Pass
 from . import cudnn_graph, native
 from .cudnn_graph import GraphWriter
@@ -24,6 +24,10 @@ def _graph(step: Pass, operands: Any) -> str:
     writer = GraphWriter(operands[0].dtype, notes, step.options.blocked_engines)
     inputs = [writer.input(dims(operand), operand.dtype) for operand in operands]
     outputs = [writer.buffer(dims(result), result.dtype) for result in step.results(*operands)]
+    if isinstance(step, CudnnInference):  # cuDNN's own node for this finds no engine.
+        operations = zip(("subtract", "multiply", "multiply", "add"), inputs[1:])
+        writer.chain(inputs[0], [(op, [vector], []) for op, vector in operations], outputs[0])
+        return str(writer)
     if not isinstance(step, CudnnForward):
         writer.node(step.name, inputs, [], *outputs)
         return str(writer)

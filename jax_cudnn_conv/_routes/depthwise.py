@@ -13,11 +13,12 @@ from .route import Route
 from .tiling import Tiling, ceil_div, parts_within
 
 _ACCESS_BYTES = 8
-_MOST_LANES = 32
+_MOST_LANES = 64
 _STRIP = 8
 _INDEX_LIMIT = 2**30  # The kernels count positions, weights and strips, but not elements, in 32 bits.
-_DATA_WAVES = 4
-_FILTER_WAVES = 3
+_DATA_WAVES = 32
+_FILTER_WAVES = 1
+_LOOKAHEAD_WAVES = 1
 _LEAST_STRIPS_PER_PART = 8
 
 
@@ -47,8 +48,11 @@ def _check(problem: Problem) -> None:
         axis.size + abs(axis.before) + abs(axis.after) + axis.extent + _STRIP * axis.stride * axis.dilation
         for axis in problem.geometry.axes
     ]
-    if max(*reaches, problem.size("w"), _strips(problem)) >= _INDEX_LIMIT:
-        raise UnsupportedError("the depthwise kernels need each dimension and the kernel's size below 2^30")
+    *_, last = problem.geometry.axes
+    step_bytes = last.stride * last.dilation * problem.channels_in * problem.dtype.itemsize
+    rows = max((math.prod(problem.shape(role)[:-2]) for role in "xy"))
+    if max(*reaches, step_bytes, rows, problem.size("w"), _strips(problem)) >= _INDEX_LIMIT:
+        raise UnsupportedError("the depthwise kernels need fewer than 2^30 rows, columns and weights")
 
 
 def route(problem: Problem) -> Route:
@@ -72,6 +76,7 @@ def route(problem: Problem) -> Route:
             [(a.size, a.output, a.kernel, a.stride, a.before, a.dilation) for a in axes], np.int32
         ).ravel(),
         "parts": np.int64(parts),
+        "lookahead": np.int64(int(_LOOKAHEAD_WAVES * tiling.blocks_in(1))),
         "bias": epilogue.bias,
         "residual": epilogue.residual,
         "moments": epilogue.moments,

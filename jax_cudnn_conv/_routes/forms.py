@@ -17,7 +17,7 @@ Form = tuple[Rewrite, ...]
 _BYTES_PER_SECOND = 2.7e12
 _FLOPS_BY_ITEMSIZE = {2: 5e14, 4: 2e14, 8: 3e13}
 _LAUNCH_SECONDS = 3e-6
-_FULL_TILE = 64  # Fewer channels than this leave part of a tensor-core tile idle.
+FULL_TILE = 64  # Fewer channels than this leave part of a tensor-core tile idle.
 _UNALIGNED_SLOWDOWN = 3
 _MOST_FOLDED_PIXELS = 32
 
@@ -32,7 +32,7 @@ def estimate(problem: Problem, form: Form = ()) -> float:
     inner = plan.problems(problem)[-1]
     ins, outs = inner.group_channels
     reduced, produced = (outs, ins) if inner.op == "dgrad" else (ins, outs)
-    idle = max(1, _FULL_TILE / produced) * max(1, _FULL_TILE / 2 / reduced)
+    idle = max(1, FULL_TILE / produced) * max(1, FULL_TILE / 2 / reduced)
     flops = _FLOPS_BY_ITEMSIZE[8 if inner.exact else inner.dtype.itemsize]
     seconds = max(inner.flops * idle / flops, inner.bytes() / _BYTES_PER_SECOND)
     copying = 2 * plan.copied_bytes(problem) / _BYTES_PER_SECOND + (1 + len(form)) * _LAUNCH_SECONDS
@@ -43,7 +43,7 @@ def _pixel_blocks(problem: Problem) -> Iterator[PixelBlocks]:
     geometry = problem.geometry
     *leading, stride = geometry.strides
     ones = (1,) * len(leading)
-    narrow = min(problem.group_channels) < _FULL_TILE
+    narrow = min(problem.group_channels) < FULL_TILE
     folds = [2**i for i in range(_MOST_FOLDED_PIXELS.bit_length()) if 2**i <= geometry.output_size[-1]]
     for fold in folds if narrow else [1]:
         outputs = (*ones, fold)
@@ -56,8 +56,8 @@ def _pixel_blocks(problem: Problem) -> Iterator[PixelBlocks]:
 
 def _merged_groups(problem: Problem) -> Iterator[MergeGroups]:
     groups, channels = problem.geometry.groups, min(problem.group_channels)
-    if channels < _FULL_TILE and not problem.step.isolated_groups:
-        counts = [n for n in range(2, min(groups, ceil_div(4 * _FULL_TILE, channels)) + 1) if groups % n == 0]
+    if channels < FULL_TILE and not problem.step.isolated_groups:
+        counts = [n for n in range(2, min(groups, ceil_div(4 * FULL_TILE, channels)) + 1) if groups % n == 0]
         yield from map(MergeGroups, counts)
 
 

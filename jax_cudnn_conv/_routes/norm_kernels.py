@@ -15,8 +15,8 @@ from .tiling import Tiling, ceil_div, parts_within
 _ACCESS_BYTES = 16
 _MOST_LANES = 32
 _ROWS_IN_FLIGHT = 4
-_REDUCE_WAVES = 1
-_APPLY_WAVES = 8
+_FLAGS = ("masked", "residual", "inplace", "gives_gradient")
+_WAVES = 1
 
 
 def _pixels_per_row(pixels: int, channels: int, itemsize: int) -> int:
@@ -29,22 +29,20 @@ def _pixels_per_row(pixels: int, channels: int, itemsize: int) -> int:
 def route(step: Pass, *operands: Any) -> Route:
     data, results = operands[0], step.results(*operands)
     pixels, channels, itemsize = math.prod(data.shape[:-1]), data.shape[-1], data.dtype.itemsize
-    flags = {name: getattr(step, name, False) for name in ("masked", "residual", "inplace")}
+    flags = {name: getattr(step, name, False) for name in _FLAGS}
     # A thread's columns share one value of the mask.
     pixels_per_row = 1 if flags["masked"] else _pixels_per_row(pixels, channels, itemsize)
     access_bytes = itemsize if flags["masked"] and operands[-1].shape == data.shape else _ACCESS_BYTES
     tiling = Tiling.of(channels * pixels_per_row, itemsize, access_bytes, _MOST_LANES)
-    blocks = ceil_div(pixels // pixels_per_row, tiling.block_rows * _ROWS_IN_FLIGHT)
+    tiles = ceil_div(pixels // pixels_per_row, tiling.block_rows * _ROWS_IN_FLIGHT)
+    blocks = min(tiles, tiling.blocks_in(_WAVES))
 
     workspace, aliases = None, {}
     if results[0].kind == "data":
-        blocks = min(blocks, tiling.blocks_in(_APPLY_WAVES))
-        aliases = {0: 0} if flags["inplace"] else {}
+        aliases = {0: 0} if flags["inplace"] else {1: 0} if getattr(step, "owns_x", False) else {}
     else:
         part_bytes = results[0].shape[0] * tiling.columns * results[0].dtype.itemsize
-        blocks = parts_within(
-            step.options.workspace_limit, min(blocks, tiling.blocks_in(_REDUCE_WAVES)), part_bytes
-        )
+        blocks = parts_within(step.options.workspace_limit, blocks, part_bytes)
         workspace = blocks * part_bytes
     attributes = tiling.attributes(blocks, getattr(step, "activation", IDENTITY)) | flags
     attributes["pixels_per_row"] = np.int64(pixels_per_row)

@@ -9,7 +9,7 @@ from jax import Array
 
 from .._core.errors import UnsupportedError
 from .._core.norm_passes import Statistics, moments
-from . import cudnn_conv, depthwise, matmul, norm_kernels
+from . import cudnn_conv, cudnn_matmul, depthwise, norm_kernels
 from .pixel_blocks import PixelBlocks
 from .problem import Problem
 from .rewrites import AsFprop, ExplicitPadding, MergeGroups, PadChannels, RepeatChannels, Rewrite
@@ -19,11 +19,12 @@ _REWRITES = {
     kind.name: kind
     for kind in (AsFprop, ExplicitPadding, MergeGroups, PadChannels, PixelBlocks, RepeatChannels)
 }
+CUDNN_ROUTES = {"cudnn": cudnn_conv, "cudnn_matmul": cudnn_matmul}
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    route: str  # "cudnn", "cuda", "matmul" or "xla"
+    route: str  # "cudnn", "cudnn_matmul", "cuda" or "xla"
     rewrites: tuple[Rewrite, ...] = ()
     fused: bool = True  # False leaves the epilogue to separate kernels.
     engine: str = ""
@@ -57,17 +58,16 @@ class Plan:
         )
 
     def __str__(self) -> str:
-        return " ".join(
-            [*map(str, self.rewrites), self.engine or self.route] + ["unfused"] * (not self.fused)
-        )
+        product = ["matmul"] * (self.route == "cudnn_matmul")
+        return " ".join([*map(str, self.rewrites), *product, self.engine or self.route] + ["unfused"] * (not self.fused))
 
 
 def _innermost(plan: Plan, problem: Problem) -> Route:
-    if plan.route == "cudnn":
-        return cudnn_conv.route(problem, plan.engine, plan.workspace)
     if plan.route == "xla":
         return Route("xla", problem.step.twin)
-    return {"cuda": depthwise.route, "matmul": matmul.route}[plan.route](problem)
+    if plan.route == "cuda":
+        return depthwise.route(problem)
+    return CUDNN_ROUTES[plan.route].route(problem, plan.engine, plan.workspace)
 
 
 def _with_epilogue(problem: Problem, run_bare: Any, a: Array, b: Array, *addends: Array) -> Sequence[Array]:

@@ -8,7 +8,7 @@ from jax import Array
 
 @dataclasses.dataclass(frozen=True)
 class Route:
-    name: str  # "cudnn", "cuda", "matmul" or "xla"
+    name: str  # "cudnn", "cuda" or "xla"
     run: Callable[..., Sequence[Array]]
     engine: str = ""
     workspace: int = 0

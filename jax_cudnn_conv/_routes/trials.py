@@ -19,8 +19,7 @@ from .problem import Problem
 from .search import BATCH, Trial
 
 _DIGEST_LENGTH = 256
-_HEAD_START_NS = 400_000  # For the host to queue the runs.
-_SHORT_SECONDS, _SHORT_REPEATS = 1e-4, 4
+_HEAD_START_NS = 250_000  # For the host to queue the candidate's kernels.
 
 
 class MemoryShortError(Exception):
@@ -51,13 +50,21 @@ def _digest(out: Array, *moments: Array) -> Array:
 
 def _compile(function: Callable[..., Any], operands: Sequence[Any], x64: bool = False) -> Any:
     with jax.enable_x64(x64), jax.default_device(native.cuda_device()):
-        return jax.jit(function).lower(*(jax.ShapeDtypeStruct(o.shape, o.dtype) for o in operands)).compile()
+        lowered = jax.jit(function).lower(*(jax.ShapeDtypeStruct(o.shape, o.dtype) for o in operands))
+        # A CUDA graph would be recorded anew for each run's buffers, and may reorder the clocks.
+        return lowered.compile({"xla_gpu_enable_command_buffer": ""})
 
 
-@functools.cache
-def _clock(delay: int) -> Any:
+def _clock(delay: int, *after: Array) -> Array:
     words = jax.ShapeDtypeStruct((2,), np.uint32)
-    return _compile(lambda: native.call("clock", [words], [], {"delay": np.int64(delay)})[0], [])
+    return native.call("clock", [words], after, {"delay": np.int64(delay)})[0]
+
+
+def _between_clocks(run: Callable[..., Sequence[Array]], *operands: Array) -> Any:
+    """One program for all, so that neither Python nor the allocator comes between the clocks."""
+    start, operands = lax.optimization_barrier((_clock(_HEAD_START_NS), operands))
+    results = run(*operands)
+    return results, (start, _clock(0, *results))
 
 
 @dataclasses.dataclass
@@ -65,20 +72,13 @@ class _GpuTrial:
     plan: Plan
     run: Callable[[], Any]
     summarise: Any
-    repeats: int = 1
 
     def digest(self) -> np.ndarray:
-        return jax.device_get(self.summarise(*self.run()))
+        return jax.device_get(self.summarise(*self.run()[0]))
 
     def seconds(self) -> float:
-        begin, end = _clock(_HEAD_START_NS * self.repeats), _clock(0)
-        start = begin()
-        for _ in range(self.repeats):
-            self.run()
-        first, last = (int(words.view(np.uint64)[0]) for words in jax.device_get((start, end())))
-        seconds = (last - first) * 1e-9 / self.repeats
-        self.repeats = _SHORT_REPEATS if seconds < _SHORT_SECONDS else 1
-        return seconds
+        start, end = (int(words.view(np.uint64)[0]) for words in jax.device_get(self.run()[1]))
+        return (end - start) * 1e-9
 
 
 class Bench:
@@ -105,7 +105,8 @@ class Bench:
         if 3 * problem.bytes() + plan.workspace + plan.copied_bytes(problem) > self._free_bytes():
             raise MemoryShortError
         try:
-            return plan, self._compile(route_of(plan, problem).run, problem.operands)
+            timed = functools.partial(_between_clocks, route_of(plan, problem).run)
+            return plan, self._compile(timed, problem.operands)
         except jax.errors.JaxRuntimeError as error:
             logger.info("%s: %s does not compile: %s", problem, plan, error)
             return None

@@ -1,0 +1,61 @@
+"""A 1x1 convolution as cuDNN's matrix product, which takes the kernel as it lies and can give float32."""
+
+import jax
+from jax import Array
+
+from .._core.errors import UnsupportedError
+from . import blocklist, cudnn_graph, native
+from .cudnn_graph import GraphWriter
+from .problem import Problem
+from .route import Route
+from .tiling import ceil_div
+
+_TILE = 128
+_TILES_TO_FILL_A_GPU = 256
+_LEAST_CHUNK = 256
+
+
+def applies(problem: Problem) -> bool:
+    geometry = problem.geometry
+    return geometry.is_pointwise and max(geometry.strides) == 1 and not problem.step.epilogue
+
+
+def _pixels(problem: Problem) -> int:
+    return problem.size("x") // problem.channels_in
+
+
+def _chunks(problem: Problem) -> int:
+    """Into how many products wgrad's long sum is cut. For a float32 result cuDNN leaves most cores idle."""
+    if not problem.step.wide:
+        return 1
+    tiles = ceil_div(problem.channels_in, _TILE) * ceil_div(problem.channels_out, _TILE)
+    most = max(1, min(_TILES_TO_FILL_A_GPU // tiles, _pixels(problem) // _LEAST_CHUNK))
+    return next(chunks for chunks in range(most, 0, -1) if _pixels(problem) % chunks == 0)
+
+
+def graph(problem: Problem) -> str:
+    if not applies(problem):
+        raise UnsupportedError("only a bare 1x1 convolution is a matrix product")
+    chunks = _chunks(problem)
+    rows, ins, outs = _pixels(problem) // chunks, problem.channels_in, problem.channels_out
+    x, w, y = ((chunks, *matrix) for matrix in ((rows, ins), (ins, outs), (rows, outs)))
+    a, b, out = {"fprop": (x, w, y), "dgrad": (y, w, x), "wgrad": (x, y, w)}[problem.op]
+    writer = GraphWriter(problem.dtype, *blocklist.ruled_out(problem, native.gpu()))
+    # A matrix that is not in order is read transposed.
+    left = writer.input(a, problem.dtype, in_order=problem.op != "wgrad")
+    right = writer.input(b, problem.dtype, in_order=problem.op != "dgrad")
+    writer.node("matmul", [left, right], [], writer.buffer(out, problem.results[0].dtype, in_order=True))
+    return str(writer)
+
+
+def route(problem: Problem, engine: str, workspace: int) -> Route:
+    text, result = graph(problem), problem.results[0]
+    cudnn_graph.build_ahead(text, engine, workspace)
+    parts = jax.ShapeDtypeStruct((_chunks(problem), *result.shape), result.dtype)
+
+    def run(*operands: Array) -> list[Array]:
+        attributes = {"graph": text, "engine": engine}
+        (out,) = native.call(f"cudnn_conv_{problem.op}", [parts], operands, attributes, workspace)
+        return [out.sum(0) if len(out) > 1 else out[0]]
+
+    return Route("cudnn", run, engine, workspace)
