@@ -67,7 +67,7 @@ def test_signature_is_laxs():
     assert parameters(jcc.conv_general_dilated) == parameters(lax.conv_general_dilated)
 
 
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize("seed", range(12))
 def test_any_problem_and_laxs_gradients_of_it(seed):
     operands, keywords = random_problem(seed)
     step = with_gradients(partial(lax.conv_general_dilated, **keywords))

@@ -10,9 +10,11 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import reference
 from jax import P
 from jax.sharding import AxisType, NamedSharding
-from programs import assert_trees_close, lax_conv, on_cpu, plain_batch_norm, random, with_gradients
+from jaxlib import _jax
+from programs import assert_trees_close, on_cpu, random, with_gradients
 
 import jax_cudnn_conv as jcc
 
@@ -52,12 +54,16 @@ def sharded_arguments(kind):
 
 def distributed_process(port, index):
     address = f"127.0.0.1:{port}"
+    # JAX has no setting for it, and would listen on whatever the host's name resolves to, if anything.
+    _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
     jax.distributed.initialize(
         address, 2, int(index), coordinator_bind_address=address, cluster_detection_method="deactivate"
     )
-    expected = jax.jit(with_gradients(lambda x, w, s, b: plain_batch_norm(lax_conv(x, w), s, b)))(
-        X, W, SCALE, BIAS
-    )
+    norm = reference.BatchNorm(reference.conv(X, W, padding=1), SCALE, BIAS)
+    dz, dscale, dbias = map(norm.gradients(np.cos(norm.y)).get, ("x", "scale", "bias"))
+    dx = reference.conv_backward_data(dz, W, X.shape, padding=1)
+    dw = reference.conv_backward_filter(X, dz, W.shape, padding=1)
+    expected = norm.y, norm.mean, norm.var, dx, dw, dscale, dbias
     layer, rows = partial(jcc.conv_batch_norm, padding=1), {}
     for style in ("auto", "explicit", "shard_map"):
         mesh, args = sharded_arguments(AxisType.Explicit if style == "explicit" else AxisType.Auto)
@@ -67,9 +73,9 @@ def distributed_process(port, index):
             step = with_gradients(partial(layer, axis_name="data"))
             step = jax.shard_map(step, mesh=mesh, in_specs=specs, out_specs=(specs[:3], specs))
         results = jax.jit(step)(*args)
-        for got, want in zip(jax.tree.leaves(results), jax.tree.leaves(expected)):
+        for got, want in zip(jax.tree.leaves(results), expected, strict=True):
             for shard in got.addressable_shards:
-                assert_trees_close(shard.data, np.asarray(want)[shard.index])
+                assert_trees_close(shard.data, np.float32(want)[shard.index])
         rows[style] = [shard.index[0].start for shard in results[0][0].addressable_shards]
     return rows
 

@@ -108,7 +108,10 @@ def _on_shards(step: Pass, run: Runner, batch: Any, *operands: Array) -> tuple[A
 def _sharding_rule(step: Pass, operands: Sequence[Array]) -> tuple[str, tuple[str, ...]]:
     """As in einsum. Only n, the batch, is shared, so no other dimension's sharding propagates."""
     results = step.results(*operands)
-    arrays = [*zip(step.data_operands(), operands), *((r.kind == "data", r) for r in results)]
+    arrays: list[tuple[bool, Any]] = [
+        *zip(step.data_operands(), operands),
+        *((r.kind == "data", r) for r in results),
+    ]
     terms = [
         " ".join("n" if data and not axis else f"a{i}d{axis}" for axis in range(len(array.shape)))
         for i, (data, array) in enumerate(arrays)
