@@ -79,17 +79,26 @@ class ConvPass(Pass):
         return dataclasses.replace(self, geometry=geometry, isolated_groups=True)
 
     def twin(self, *operands: Array, widen: bool = False) -> list[Array]:
-        """`widen` is for platforms that would otherwise accumulate half types in half precision."""
+        """`widen` is for CPUs, which would otherwise accumulate half types in half precision."""
         a, b, *addends = operands
         result = self.results(a, b)[0]
         if widen or self.wide:
             a, b = (v.astype(accumulator_type(v.dtype)) for v in (a, b))
         if 0 in (*a.shape, *b.shape, *result.shape):
             out = jnp.zeros_like(a, shape=result.shape)
+        elif widen and self.op == "wgrad" and self.geometry.groups > 1:
+            out = self._wgrad_by_group(a, b)
         else:
             out = self._convolve(a, b, result)
         out = self.epilogue.pointwise(out, addends, result.dtype)
         return [out, moments(out)] if self.epilogue.moments else [out]
+
+    def _wgrad_by_group(self, x: Array, dy: Array) -> Array:
+        """On a CPU, lax's own grouped filter gradient takes time quadratic in the number of groups."""
+        one = dataclasses.replace(self, geometry=dataclasses.replace(self.geometry, groups=1))
+        split = (v.reshape(*v.shape[:-1], self.geometry.groups, -1) for v in (x, dy))
+        by_group = jax.vmap(lambda x, dy: one._convolve(x, dy, one.results(x, dy)[0]), -2, -2)
+        return lax.collapse(by_group(*split), -2)
 
     def _convolve(self, a: Array, b: Array, result: Result) -> Array:
         geometry = self.geometry
