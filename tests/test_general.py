@@ -60,6 +60,14 @@ def random_problem(seed):
     }
 
 
+def padded_first(lhs, rhs, padding, lhs_dilation, **keywords):
+    """lax's values, by a route that is safe: XLA's CPU convolution can read out of bounds when it crops."""
+    widths = [(0, 0, 0)] * lhs.ndim
+    for axis, pair, step in zip(keywords["dimension_numbers"].lhs_spec[2:], padding, lhs_dilation):
+        widths[axis] = (*pair, step - 1)
+    return lax.conv_general_dilated(lax.pad(lhs, np.float32(0), widths), rhs, padding="VALID", **keywords)
+
+
 def test_signature_is_laxs():
     def parameters(f):
         return [(p.name, p.default, p.kind) for p in inspect.signature(f).parameters.values()]
@@ -72,7 +80,7 @@ def test_any_problem_and_laxs_gradients_of_it(seed):
     operands, keywords = random_problem(seed)
     step = with_gradients(partial(lax.conv_general_dilated, **keywords))
     ours = with_gradients(partial(jcc.conv_general_dilated, **keywords))
-    expected = on_cpu(step, *operands)
+    expected = on_cpu(with_gradients(partial(padded_first, **keywords)), *operands)
     assert_trees_close(jax.jit(jcc.accelerate(step) if seed % 2 else ours)(*operands), expected)
     assert "conv_general_dilated" not in str(jax.make_jaxpr(jcc.accelerate(step))(*operands))
 
