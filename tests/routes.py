@@ -6,6 +6,7 @@ import jax_cudnn_conv as jcc
 
 # The named problems for which cuDNN has no engine. Forcing it on them must raise.
 WITHOUT_CUDNN_ENGINE = {
+    "norm-elu-scaled-float64",
     "norm-rank-4-float64-first",
 }
 

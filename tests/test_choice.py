@@ -9,6 +9,7 @@ import re
 import jax
 import numpy as np
 import pytest
+from planning import make_problem
 
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv._core.activations import Activation
@@ -16,11 +17,10 @@ from jax_cudnn_conv._core.conv_pass import Epilogue
 from jax_cudnn_conv._routes import blocklist, cache, choice, cudnn_graph, native, trials
 from jax_cudnn_conv._routes.pixel_blocks import PixelBlocks
 from jax_cudnn_conv._routes.plan import Plan
-from planning import make_problem
 
 H100 = native.Gpu("H100", 90, 132, 91900)
 STEM = {"op": "fprop", "size": (96, 96), "kernel": 7, "stride": 2, "padding": (3, 3), "channels": (3, 64)}
-POINTWISE = {"op": "wgrad", "size": (128, 128), "kernel": 1, "channels": (128, 128), "batch": 32}
+STRIDED = {"op": "dgrad", "size": (128, 128), "kernel": 3, "stride": 2, "channels": (128, 128), "batch": 64}
 RELU = Epilogue(bias=True, activation=Activation("relu"))
 
 
@@ -74,7 +74,7 @@ class Machine:
 
         return Bench()
 
-    def choose(self, shape=POINTWISE, **options):
+    def choose(self, shape=STRIDED, **options):
         """As a new process would."""
         choice.choose.cache_clear()
         self.timed.clear()
@@ -101,7 +101,7 @@ def test_the_heuristic_times_nothing(machine):
 def test_auto_times_a_few_and_exhaustive_times_xla_too(machine, caplog):
     caplog.set_level(logging.INFO, "jax_cudnn_conv")
     assert machine.choose().plan.engine == "eng2"
-    assert "Tuned wgrad" in caplog.text
+    assert "Tuned dgrad" in caplog.text
     few = set(machine.timed)
     machine.seconds = lambda plan: 1e-6 if plan.route == "xla" else 1e-4
     assert machine.choose(search="exhaustive").plan == Plan("xla")
@@ -109,15 +109,19 @@ def test_auto_times_a_few_and_exhaustive_times_xla_too(machine, caplog):
     assert "eng3" not in {plan.engine for plan in machine.timed}
 
 
-@pytest.mark.parametrize("change", [{"size": (12, 12), "batch": 1}, {"kernel": 3}])
+@pytest.mark.parametrize(
+    "change", [{"size": (12, 12), "batch": 1}, {"stride": 1}, {"kernel": 1, "stride": 1}]
+)
 def test_auto_leaves_tiny_and_plain_problems_untimed(machine, change):
-    machine.choose(POINTWISE | change)
+    machine.choose(STRIDED | change)
     assert not machine.timed
 
 
 def test_an_engine_that_is_slow_to_build_is_remembered_even_untimed(machine, monkeypatch):
-    monkeypatch.setattr(cudnn_graph, "engines", lambda graph: [cudnn_graph.Engine("eng2", compiled_at_runtime=True)])
-    first, second = (machine.choose(POINTWISE, op="fprop", epilogue=RELU, batch=2) for _ in range(2))
+    monkeypatch.setattr(
+        cudnn_graph, "engines", lambda graph: [cudnn_graph.Engine("eng2", compiled_at_runtime=True)]
+    )
+    first, second = (machine.choose(STRIDED, op="fprop", epilogue=RELU, batch=8) for _ in range(2))
     assert first.plan == second.plan == Plan("cudnn", engine="eng2", workspace=2**22)
     assert (first.reason, second.reason) == ("by rule", "by rule, from the cache")
 
@@ -130,7 +134,7 @@ def test_rewrites_are_candidates(machine):
 @pytest.mark.parametrize("fused", [True, False])
 def test_an_epilogue_is_fused_only_if_that_is_faster(machine, fused):
     machine.seconds = lambda plan: 1e-5 if plan.fused == fused else 1e-4
-    assert machine.choose(POINTWISE, op="fprop", epilogue=RELU).plan.fused == fused
+    assert machine.choose(STRIDED, op="fprop", epilogue=RELU).plan.fused == fused
 
 
 @pytest.mark.parametrize("search", ["heuristic", "auto"])
@@ -176,7 +180,7 @@ def test_without_an_engine_the_default_falls_back_and_cudnn_raises(machine, capl
     machine.engines = {}
     assert machine.choose() == (Plan("xla"), "cuDNN has no engine: none today")
     assert "falls back to XLA" in caplog.text
-    with pytest.raises(jcc.UnsupportedError, match=r"'cudnn' cannot run wgrad.*none today"):
+    with pytest.raises(jcc.UnsupportedError, match=r"'cudnn' cannot run dgrad.*none today"):
         machine.choose(implementation="cudnn")
 
 
@@ -248,7 +252,7 @@ def test_an_unwritable_cache_costs_one_warning(machine, caplog):
 
 
 def test_readers_never_see_half_an_entry(machine, caplog):
-    problem = make_problem(**POINTWISE, cache_dir=machine.folder)
+    problem = make_problem(**STRIDED, cache_dir=machine.folder)
     plans = [Plan("cudnn", engine="eng2" * n) for n in range(1, 200)]
 
     def write_then_read(plan):

@@ -100,7 +100,7 @@ def test_the_safe_range_of_elu(dtype, implementation):
 def test_the_backward_pass_keeps_y_and_vectors_but_never_x():
     arrays = LEAKY.arrays()
     y, backward = jax.jit(lambda arrays: jax.vjp(lambda a: LEAKY.call(a)[0], arrays))(arrays)
-    (kept,) = (saved for saved in jax.tree.leaves(backward) if saved.size > LEAKY.channels)
+    (kept,) = (saved for saved in jax.tree.leaves(backward) if saved.size > 5 * LEAKY.channels)
     np.testing.assert_array_equal(kept, y)
 
 

@@ -6,12 +6,14 @@ import json
 import jax
 import numpy as np
 import pytest
+from planning import make_problem, random_operands
 
+from jax_cudnn_conv._core.activations import Activation
+from jax_cudnn_conv._core.conv_pass import Epilogue
 from jax_cudnn_conv._routes import forms
 from jax_cudnn_conv._routes.pixel_blocks import PixelBlocks
 from jax_cudnn_conv._routes.plan import Plan, route_of
 from jax_cudnn_conv._routes.rewrites import MergeGroups, RepeatChannels
-from planning import make_problem, random_operands
 
 SHAPES = {
     "stem": {"size": (12, 16), "kernel": 7, "stride": 2, "padding": (3, 3), "channels": (3, 4)},
@@ -50,6 +52,12 @@ def test_patches_and_channel_multiplier(x64, op):
     assert_plans_match(patches, [Plan("xla", (PixelBlocks((2, 2), (1, 1)),))])
     multiplier = make_problem(op, (6,), 3, channels=(3, 6), groups=3, dtype="float64")
     assert_plans_match(multiplier, [Plan("xla", (RepeatChannels(),))])
+
+
+def test_pixel_blocks_take_an_epilogue_along(x64):
+    epilogue = Epilogue(bias=True, residual=True, activation=Activation("elu", 1.0))
+    problem = make_problem("fprop", dtype="float64", epilogue=epilogue, **SHAPES["ragged stem"])
+    assert_plans_match(problem, [Plan("xla", (PixelBlocks((2, 4), (1, 2)),))])
 
 
 def test_a_stem_is_rewritten_for_tensor_cores():

@@ -56,7 +56,9 @@ def test_the_budget_ends_the_search():
     assert race.runs[-1] == 0
 
 
-@pytest.mark.parametrize("wrong", [RIGHT[::-1], RIGHT * np.nan, np.where(np.arange(64) == 63, 0, RIGHT + 0.0)])
+@pytest.mark.parametrize(
+    "wrong", [RIGHT[::-1], RIGHT * np.nan, np.where(np.arange(64) == 63, 0, RIGHT + 0.0)]
+)
 @pytest.mark.parametrize("position", [0, 2])
 def test_a_result_that_disagrees_is_rejected_even_if_first(wrong, position, caplog):
     candidates = [(3e-4, RIGHT), (2e-4, RIGHT * 1.002)]

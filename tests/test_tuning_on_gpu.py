@@ -6,6 +6,7 @@ import logging
 import jax
 import numpy as np
 import pytest
+from planning import make_problem, random_operands
 
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv._core.activations import NAMES, Activation
@@ -13,11 +14,18 @@ from jax_cudnn_conv._core.conv_pass import Epilogue
 from jax_cudnn_conv._routes import choice, forms
 from jax_cudnn_conv._routes.candidates import Candidates
 from jax_cudnn_conv._routes.plan import Plan, route_of
-from planning import make_problem, random_operands
 
 pytestmark = pytest.mark.gpu
 SAME = {"size": (14, 16), "kernel": 3, "padding": (1, 1), "channels": (64, 64)}
-TIMED = {"op": "dgrad", "size": (64, 64), "kernel": 5, "stride": 2, "padding": (2, 2), "channels": (3, 32), "batch": 32}
+TIMED = {
+    "op": "dgrad",
+    "size": (64, 64),
+    "kernel": 5,
+    "stride": 2,
+    "padding": (2, 2),
+    "channels": (3, 32),
+    "batch": 32,
+}
 
 
 def assert_right(problem, plan, operands=None):
@@ -25,29 +33,49 @@ def assert_right(problem, plan, operands=None):
     got = jax.jit(route_of(plan, problem).run)(*operands)
     with jax.default_device(jax.devices("cpu")[0]):
         want = jax.jit(problem.step.twin)(*(operand.astype(np.float32) for operand in operands))
-    for ours, exact in zip([got[0], *(row for rows in got[1:] for row in rows)], [want[0], *(row for rows in want[1:] for row in rows)]):
+    for ours, exact in zip(
+        [got[0], *(row for rows in got[1:] for row in rows)],
+        [want[0], *(row for rows in want[1:] for row in rows)],
+    ):
         scale = np.abs(exact[np.isfinite(exact)]).max()
-        np.testing.assert_allclose(np.asarray(ours, np.float32), exact, rtol=2**-8, atol=2**-8 * scale, err_msg=str(plan))
+        np.testing.assert_allclose(
+            np.asarray(ours, np.float32), exact, rtol=2**-8, atol=2**-8 * scale, err_msg=str(plan)
+        )
 
 
-def first_fused(problem):
+def fused_plans(problem):
+    """One for each kind of engine that auto would time."""
     candidates = Candidates(problem)
-    unfused = Plan("xla", fused=False)
-    return candidates.built(next(plan for plan in candidates.to_time(unfused) if plan != unfused))
+    plans = [plan for plan in candidates.to_time(Plan("xla", fused=False)) if plan.fused]
+    kinds = {(plan.route, plan.rewrites, plan.engine.partition("_")[0]): plan for plan in reversed(plans)}
+    built = list(filter(None, map(candidates.built, kinds.values())))
+    assert built
+    return built
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_cudnns_epilogue_has_jax_nns_values_with_nan_and_infinity(name):
-    op = "dgrad" if name == "relu" else "fprop"
-    problem = make_problem(op, **SAME, epilogue=Epilogue(True, True, Activation(name, 0.3)))
+@pytest.mark.parametrize(
+    ("name", "shape", "wide_bias"),
+    [
+        *((name, {}, False) for name in NAMES),
+        ("relu", {"op": "dgrad"}, True),
+        ("relu", {"dtype": "float16"}, False),
+        ("relu", {"dtype": "float32"}, False),
+        ("relu", {"kernel": 1, "padding": (0, 0)}, False),
+        ("relu6", {"kernel": 1, "padding": (0, 0), "channels": (16, 96)}, True),
+    ],
+)
+def test_cudnns_epilogue_has_jax_nns_values_with_nan_and_infinity(name, shape, wide_bias):
+    epilogue = Epilogue(True, True, Activation(name, 0.3), wide_bias=wide_bias)
+    problem = make_problem(**({"op": "fprop"} | SAME | shape), epilogue=epilogue)
     x, kernel, bias, residual = random_operands(problem)
     bias[:3] = np.nan, np.inf, -np.inf
-    assert_right(problem, first_fused(problem), [x, (kernel / 8).astype(kernel.dtype), bias, residual])
+    for plan in fused_plans(problem):
+        assert_right(problem, plan, [x, (kernel / 8).astype(kernel.dtype), bias, residual])
 
 
 def test_statistics_from_cudnns_epilogue():
     problem = make_problem("fprop", **SAME, epilogue=Epilogue(moments=True))
-    assert_right(problem, first_fused(problem))
+    assert_right(problem, fused_plans(problem)[0])
 
 
 @pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad"])
@@ -66,7 +94,9 @@ def test_rewrites_on_cudnn(op, shape):
 def test_matrix_products(op):
     problem = make_problem(op.replace("wide", "wgrad"), (20, 24), 1, channels=(24, 40), wide=op == "wide")
     candidates = Candidates(problem)
-    assert_right(problem, candidates.built(next(p for p in candidates.to_time(None) if p.route == "cudnn_matmul")))
+    assert_right(
+        problem, candidates.built(next(p for p in candidates.to_time(None) if p.route == "cudnn_matmul"))
+    )
 
 
 @pytest.mark.parametrize("search", ["auto", "exhaustive"])
@@ -94,7 +124,9 @@ def test_a_failure_in_cudnn_is_an_exception():
 
 def test_a_workspace_limit_of_zero():
     def step(x, kernel):
-        return jax.value_and_grad(lambda *a: (jcc.conv_batch_norm(*a, padding=1)[0] ** 3).sum(), (0, 1))(x, kernel)
+        return jax.value_and_grad(lambda *a: (jcc.conv_batch_norm(*a, padding=1)[0] ** 3).sum(), (0, 1))(
+            x, kernel
+        )
 
     operands = random_operands(make_problem("fprop", **SAME, dtype="float32"))
     with jax.default_matmul_precision("highest"):

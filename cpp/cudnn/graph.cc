@@ -36,12 +36,9 @@ const std::map<std::string, fe::PointwiseMode_t> kBinary = {{"add", fe::Pointwis
                                                             {"subtract", fe::PointwiseMode_t::SUB}};
 
 const std::map<std::string, fe::PointwiseMode_t> kActivations = {
-    {"relu", fe::PointwiseMode_t::RELU_FWD},
-    {"relu6", fe::PointwiseMode_t::RELU_FWD},
-    {"leaky_relu", fe::PointwiseMode_t::RELU_FWD},
-    {"elu", fe::PointwiseMode_t::ELU_FWD},
-    {"silu", fe::PointwiseMode_t::SWISH_FWD},
-    {"gelu", fe::PointwiseMode_t::GELU_APPROX_TANH_FWD}};
+    {"relu", fe::PointwiseMode_t::RELU_FWD},       {"relu6", fe::PointwiseMode_t::RELU_FWD},
+    {"leaky_relu", fe::PointwiseMode_t::RELU_FWD}, {"elu", fe::PointwiseMode_t::ELU_FWD},
+    {"silu", fe::PointwiseMode_t::SWISH_FWD},      {"gelu", fe::PointwiseMode_t::GELU_APPROX_TANH_FWD}};
 
 // Reads statements of the form `word arguments`, where a list is its length and then its items. An
 // operation's inputs come first, then its parameters, then its outputs.

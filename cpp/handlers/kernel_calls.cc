@@ -101,6 +101,7 @@ cudaError_t BackwardReduce(Call& call) {
 
 cudaError_t BackwardApply(Call& call) {
   NormArgs args = NormBackwardOperands(call);
+  args.sums = call.buffers.Take();
   TakeMask(call, args);
   args.out = call.buffers.Take();
   return NormBackwardApply(call.stream, args);
@@ -117,7 +118,6 @@ cudaError_t Depthwise(Call& call) {
   std::memcpy(args.axes, axes.begin(), sizeof(args.axes));
   args.activation = call.GetActivation();
   args.parts = call.Int("parts");
-  args.lookahead = call.Int("lookahead");
   args.a = call.buffers.Take();
   args.b = call.buffers.Take();
   args.bias = call.buffers.Take<float>(call.Flag("bias"));
@@ -130,7 +130,8 @@ cudaError_t Depthwise(Call& call) {
 
 // Its operands only make it wait for them.
 cudaError_t Clock(Call& call) {
-  return ReadClock(call.stream, call.Int("delay"), static_cast<uint64_t*>(call.buffers.All().back().untyped_data()));
+  return ReadClock(call.stream, call.Int("delay"),
+                   static_cast<uint64_t*>(call.buffers.All().back().untyped_data()));
 }
 
 template <cudaError_t (*kLaunch)(Call&)>

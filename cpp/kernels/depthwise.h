@@ -27,7 +27,6 @@ struct DepthwiseArgs {
 
   float* workspace;  // With moments: (3, tiling.blocks, channels). wgrad: (parts, *K, channels).
   int parts;
-  int lookahead;  // By how many blocks along the rows fprop and dgrad prefetch their input; 0 for not at all.
 };
 
 constexpr int kDepthwiseAccessBytes = 8;

@@ -69,30 +69,15 @@ struct Problem {
   DepthwiseArgs args;
   Gather depth, height, width;
   Strips strips;
-  int64_t input_bytes;
-  float bytes_per_share;  // Of the input, for each turn of each block.
 };
-
-// The grid moves through the input from front to back. Asking the L2 cache for it in advance hides the
-// wait for memory, which the few threads that fit on a core cannot hide themselves.
-__device__ __forceinline__ void Prefetch(const Problem& p, uint32_t turn) {
-#if __CUDA_ARCH__ >= 900
-  constexpr int64_t kUnit = 16;
-  const int64_t share = int64_t{turn + p.args.lookahead} * gridDim.x + blockIdx.x;
-  const int64_t begin = static_cast<int64_t>(share * p.bytes_per_share) & -kUnit;
-  const int64_t end = min(static_cast<int64_t>((share + 1) * p.bytes_per_share), p.input_bytes) & -kUnit;
-  if (begin >= end) return;
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(Advance(p.args.a, begin)),
-               "r"(static_cast<uint32_t>(end - begin)));
-#endif
-}
 
 // Adds groups of K taps along the width, from every row of the kernel, while that many are left.
 template <int S, int K, typename T, int V>
 __device__ __forceinline__ void AddTaps(const Problem& p, const Strip& strip, int column, const Taps& depths,
                                         const Taps& heights, Taps& widths, float (&sums)[kStrip][V]) {
   const int pixel_bytes = p.args.channels * sizeof(T), tap_bytes = p.width.tap_step * pixel_bytes;
-  const Image<const T> x{static_cast<const T*>(p.args.a), p.depth.inputs, p.height.inputs, p.width.inputs, pixel_bytes};
+  const Image<const T> x{static_cast<const T*>(p.args.a), p.depth.inputs, p.height.inputs, p.width.inputs,
+                         pixel_bytes};
   const int64_t row_bytes = int64_t{p.height.input_step} * x.width * pixel_bytes;
 #pragma unroll 1
   for (; widths.count >= K; widths.count -= K) {
@@ -111,7 +96,8 @@ __device__ __forceinline__ void AddTaps(const Problem& p, const Strip& strip, in
         Pack<T, V> w[K];
 #pragma unroll
         for (int k = 0; k < K; ++k) w[k] = Pack<T, V>::Load(Step(weights, k, tap_bytes));
-        run.ForEachProduct([&](int output, int k, int v, float value) { sums[output][v] += value * w[k][v]; });
+        run.ForEachProduct(
+            [&](int output, int k, int v, float value) { sums[output][v] += value * w[k][v]; });
         row = Advance(row, row_bytes);
         tap += p.height.tap_step * p.width.kernel;
       }
@@ -143,13 +129,13 @@ __global__ void __launch_bounds__(kBlockThreads, 2) DepthwiseDataKernel(const __
   RunningMoments<T, V> running;
   for (uint32_t index = blockIdx.y * blockDim.y + threadIdx.y; index < count;
        index += gridDim.y * blockDim.y) {
-    if (threadIdx.x + threadIdx.y == 0 && args.lookahead) Prefetch(p, index / blockDim.y);
     const Strip strip = p.strips[index];
     float sums[kStrip][V] = {};
     Convolve<S, T>(p, strip, column, sums);
 
     const int pixel_bytes = args.channels * sizeof(T);
-    const Image<T> out{static_cast<T*>(args.out), p.depth.outputs, p.height.outputs, p.width.outputs, pixel_bytes};
+    const Image<T> out{static_cast<T*>(args.out), p.depth.outputs, p.height.outputs, p.width.outputs,
+                       pixel_bytes};
     auto update = [&](auto change) {
 #pragma unroll
       for (int i = 0; i < kStrip; ++i) {
@@ -159,7 +145,8 @@ __global__ void __launch_bounds__(kBlockThreads, 2) DepthwiseDataKernel(const __
     };
     if (args.bias) update([&](float sum, int, int v) { return sum + args.bias[column + v]; });
     if (args.residual) {
-      const Image<const T> image{static_cast<const T*>(args.residual), out.depth, out.height, out.width, pixel_bytes};
+      const Image<const T> image{static_cast<const T*>(args.residual), out.depth, out.height, out.width,
+                                 pixel_bytes};
       Run<T, V, 1, 1> residual(image, strip.first, p.strips.spacing, 1);
       residual.Load(image.At(strip.sample, strip.depth, strip.height, strip.first, column));
       update([&](float sum, int i, int v) { return sum + residual.inputs[i][v]; });
@@ -185,19 +172,16 @@ cudaError_t Launch(cudaStream_t stream, const DepthwiseArgs& args, bool transpos
   const Gather depth(args.axes[0], transposed), height(args.axes[1], transposed),
       width(args.axes[2], transposed);
   const Strips strips(args.batch, depth.outputs, height.outputs, width.outputs, width.OutputSpacing());
+  const Problem problem{args, depth, height, width, strips};
   return ForTypeAndWidth<kDepthwiseAccessBytes>(args.type, args.tiling.width, [&](auto element, auto lanes) {
     using T = decltype(element);
     constexpr int V = lanes();
-    const dim3 grid = args.tiling.Grid(args.channels), block = args.tiling.Block();
-    const int64_t input_bytes = sizeof(T) * args.batch * depth.inputs * height.inputs * width.inputs * args.channels;
-    const float bytes_per_share = static_cast<double>(input_bytes) / strips.count * block.y / grid.x;
-    const Problem problem{args, depth, height, width, strips, input_bytes, bytes_per_share};
     auto kernel = DepthwiseDataKernel<T, V, kAnyStride>;
     if (width.scale == 1) kernel = DepthwiseDataKernel<T, V, 1>;
     if constexpr (V > 1) {
       if (width.scale == 2) kernel = DepthwiseDataKernel<T, V, 2>;
     }
-    kernel<<<grid, block, 0, stream>>>(problem);
+    kernel<<<args.tiling.Grid(args.channels), args.tiling.Block(), 0, stream>>>(problem);
     if (args.moments) {
       MergeParts<Moments<float>>(stream, args.workspace, args.tiling.blocks, args.channels, args.moments);
     }

@@ -12,8 +12,7 @@ struct Problem {
 };
 
 template <typename T, int V, int S, int K>
-__global__ void __launch_bounds__(kBlockThreads, 2)
-    DepthwiseFilterKernel(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(kBlockThreads, 2) DepthwiseFilterKernel(const __grid_constant__ Problem p) {
   const DepthwiseArgs& args = p.args;
   const DepthwiseAxis &depth = args.axes[0], &height = args.axes[1], &width = args.axes[2];
   const int column = FirstColumn<V>(), channels = args.channels;
@@ -27,7 +26,8 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
 
   const int pixel_bytes = channels * sizeof(T);
   const Image<const T> x{static_cast<const T*>(args.a), depth.input, height.input, width.input, pixel_bytes};
-  const Image<const T> dy{static_cast<const T*>(args.b), depth.output, height.output, width.output, pixel_bytes};
+  const Image<const T> dy{static_cast<const T*>(args.b), depth.output, height.output, width.output,
+                          pixel_bytes};
   const int64_t x_row_bytes = int64_t{height.stride} * x.width * pixel_bytes;
   const int64_t dy_row_bytes = int64_t{dy.width} * pixel_bytes;
 
@@ -48,8 +48,9 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
       if (Within(h, x.height)) {
         inputs.Load(x_row);
         gradients.Load(dy_row);
-        inputs.ForEachProduct(
-            [&](int output, int tap, int v, float value) { sums[tap][v] += value * gradients.inputs[output][v]; });
+        inputs.ForEachProduct([&](int output, int tap, int v, float value) {
+          sums[tap][v] += value * gradients.inputs[output][v];
+        });
       }
       h += height.stride;
       x_row = Advance(x_row, x_row_bytes);
@@ -68,11 +69,13 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
 template <typename T, int V, int S, int K>
 void Launch(cudaStream_t stream, const DepthwiseArgs& args) {
   const auto& [depth, height, width] = args.axes;
-  const int groups_per_row = (width.kernel + K - 1) / K, groups = depth.kernel * height.kernel * groups_per_row;
+  const int groups_per_row = (width.kernel + K - 1) / K,
+            groups = depth.kernel * height.kernel * groups_per_row;
   const uint32_t parts = args.parts;
   // Going down rows spares finding each strip, as long as every part is still left several turns.
   constexpr int kMostRows = 16, kLeastTurns = 6;
-  const uint32_t single_rows = Strips(args.batch, depth.output, height.output, width.output, width.dilation).count;
+  const uint32_t single_rows =
+      Strips(args.batch, depth.output, height.output, width.output, width.dilation).count;
   const int most_rows = std::clamp<int>(single_rows / parts / kLeastTurns, 1, kMostRows);
   const int bands = (height.output + most_rows - 1) / most_rows, rows = (height.output + bands - 1) / bands;
   const Strips strips(args.batch, depth.output, bands, width.output, width.dilation);

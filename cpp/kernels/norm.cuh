@@ -52,10 +52,10 @@ __device__ __forceinline__ void ForEachRows(const NormArgs& args, Visit visit) {
   }
 }
 
-// The first N rows of `vectors`, at this thread's columns.
+// The first N rows of per-channel values, at this thread's columns.
 template <int N, typename A, int V>
-__device__ void LoadVectors(const NormArgs& args, A (&values)[N][V]) {
-  const A* vectors = static_cast<const A*>(args.vectors);
+__device__ void LoadVectors(const NormArgs& args, const void* rows, A (&values)[N][V]) {
+  const A* vectors = static_cast<const A*>(rows);
   const int channels = args.channels;
   int channel = static_cast<uint32_t>(FirstColumn<V>()) % channels;
 #pragma unroll
@@ -66,7 +66,7 @@ __device__ void LoadVectors(const NormArgs& args, A (&values)[N][V]) {
   }
 }
 
-enum VectorRow { kCenter, kGain, kShift, kSlope, kOffset };
+enum VectorRow { kCenter, kGain, kShift, kSumWeight, kCrossWeight };
 
 // The pixels that share a row count as more parts of each channel.
 template <typename State>

@@ -16,7 +16,8 @@ struct NormArgs {
 
   const void* x;
   const void* dy;
-  const void* vectors;   // Rows of center, gain, shift, and in the last pass slope and offset.
+  const void* vectors;   // Rows of center, gain, shift and, for the last pass, the two sums' weights.
+  const void* sums;      // The last pass's: the result of the one before.
   const void* residual;  // May be null.
   const bool* mask;      // May be null. One value per row, or at a width of 1 per element.
   bool mask_per_row;

@@ -11,7 +11,7 @@ __device__ __forceinline__ void WithRecovery(const NormArgs& args, A alpha, cons
     WithInvertible(args.activation.kind, alpha, [&](auto activation) {
       use([&](A dy, A y, A, int v, A& g, A& deviation) {
         g = activation.GradientFromOutput(y, dy);
-        deviation = activation.Inverse(y) - p[kCenter][v];
+        deviation = activation.Inverse(y) - p[kShift][v];
       });
     });
   } else {
@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   using A = Accumulator<T>;
   constexpr int U = 4;
   A p[3][V];
-  LoadVectors(args, p);
+  LoadVectors(args, args.vectors, p);
   const A alpha = args.activation.alpha;
   Sums<A, 2> sums[V] = {};
   ForEachRows<T, V, U, Walk::kBackwards>(args, [&](const auto& rows) {
@@ -60,8 +60,14 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
     NormBackwardApplyKernel(const __grid_constant__ NormArgs args) {
   using A = Accumulator<T>;
   constexpr int U = 4;
-  A p[5][V];
-  LoadVectors(args, p);
+  A p[5][V], sums[2][V], offset[V], slope[V];
+  LoadVectors(args, args.vectors, p);
+  LoadVectors(args, args.sums, sums);
+#pragma unroll
+  for (int v = 0; v < V; ++v) {
+    offset[v] = p[kSumWeight][v] * sums[0][v];
+    slope[v] = p[kCrossWeight][v] * sums[1][v];
+  }
   const A alpha = args.activation.alpha;
   ForEachRows<T, V, U, Walk::kForwards>(args, [&](const auto& rows) {
     Pack<T, V> dy[U], x[U];
@@ -78,7 +84,7 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
         for (int v = 0; v < V; ++v) {
           A g, deviation;
           recover(dy[u][v], x[u][v], A{0}, v, g, deviation);
-          const A correction = fma(deviation, p[kSlope][v], p[kOffset][v]);
+          const A correction = fma(deviation, slope[v], offset[v]);
           dx[v] = fma(g, p[kGain][v], unmasked[u] ? correction : A{0});
         }
         rows.Store(u, dx);

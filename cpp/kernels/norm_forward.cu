@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(kBlockThreads, 2) NormApplyKernel(const __grid
   using A = Accumulator<T>;
   constexpr int U = 4;
   A p[3][V];
-  LoadVectors(args, p);
+  LoadVectors(args, args.vectors, p);
   const A alpha = args.activation.alpha;
   ForEachRows<T, V, U, Walk::kForwards>(args, [&](const auto& rows) {
     Pack<T, V> x[U], residual[U] = {};

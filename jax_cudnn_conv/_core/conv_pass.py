@@ -21,12 +21,22 @@ ROLES = {"fprop": "xwy", "dgrad": "ywx", "wgrad": "xyw"}
 
 @dataclasses.dataclass(frozen=True)
 class Epilogue:
-    """What follows fprop or dgrad. The bias, in the accumulator's type, and the residual are more operands."""
+    """What follows fprop or dgrad. The bias and the residual are more operands."""
 
     bias: bool = False
     residual: bool = False
     activation: Activation = IDENTITY
     moments: bool = False  # A second result: the first one's count, mean and variance.
+    wide_bias: bool = False  # float32 beside half types. cuDNN's precompiled engines do not take that.
+
+    @classmethod
+    def of(cls, dtype: Any, bias: Array | None, residual: Array | None, activation: Activation) -> "Epilogue":
+        return cls(
+            bias is not None,
+            residual is not None,
+            activation,
+            wide_bias=bias is not None and bias.dtype != dtype,
+        )
 
     def __bool__(self) -> bool:
         return self.bias or self.residual or bool(self.activation) or self.moments

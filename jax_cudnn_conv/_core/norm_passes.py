@@ -1,6 +1,8 @@
 """The four passes of batch norm, and cuDNN's three.
 
 The four share one form, `activation((x - center) * gain + shift + residual)`, with per-channel vectors.
+Those are the rows of one operand: center, gain, shift and, for the last pass, the weights of the two sums.
+Made once, in the forward pass, it leaves XLA no small kernels to run between the backward passes.
 """
 
 import dataclasses
@@ -66,7 +68,7 @@ class Statistics(Pass):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Apply(Pass):
-    """(x, [center, gain, shift], [residual]) -> y."""
+    """(x, vectors, [residual]) -> y."""
 
     name = "norm_apply"
     activation: Activation = IDENTITY
@@ -80,7 +82,7 @@ class Apply(Pass):
         return [Result(operands[0].shape, operands[0].dtype)]
 
     def twin(self, *operands: Array) -> list[Array]:
-        x, (center, gain, shift), *residual = operands
+        x, (center, gain, shift, *_), *residual = operands
         y = self.activation(sum(residual, (x - center) * gain + shift)).astype(x.dtype)
         # Or XLA rebuilds y from x for the backward pass, and so keeps x after all.
         return [lax.optimization_barrier(y) if self.inplace else y]
@@ -90,8 +92,8 @@ class Apply(Pass):
 class _Backward(Pass):
     """Works on g, the gradient before the activation, and on d, the deviation of x from `center`.
 
-    In place, x is gone and its operand holds y. Then d is the inverted y less `center`, a multiple of the
-    true deviation, and `shift` is not used.
+    In place, x is gone and its operand holds y. Then d is the inverted y less `shift`, which is the
+    true deviation times `gain`.
     """
 
     activation: Activation = IDENTITY
@@ -104,14 +106,14 @@ class _Backward(Pass):
         dy, x = dy.astype(center.dtype), x.astype(center.dtype)
         if self.inplace:
             # Depending on dy stops XLA from inverting y during the forward pass, and keeping both.
-            deviation = self.activation.inverse(x) - center + 0 * dy
+            deviation = self.activation.inverse(x) - shift + 0 * dy
             return self.activation.gradient_from_output(x, dy), deviation
         return self.activation.gradient(sum(residual, (x - center) * gain + shift), dy), x - center
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BackwardReduce(_Backward):
-    """(dy, x, [center, gain, shift], [residual]) -> [sum of g, sum of g d], and if asked g itself."""
+    """(dy, x, vectors, [residual]) -> [sum of g, sum of g d], and if asked g itself."""
 
     name = "norm_backward_reduce"
     residual: bool = False
@@ -132,22 +134,22 @@ class BackwardReduce(_Backward):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BackwardApply(_Backward):
-    """(dy, x, [center, gain, shift, slope, offset], [mask]) -> g * gain + mask * (d * slope + offset)."""
+    """(dy, x, vectors, sums, [mask]) -> g * gain + mask * (offset + d * slope), the two being weighted sums."""
 
     name = "norm_backward_apply"
     masked: bool = False
     owns_x: bool = False  # Nothing else reads x, so the result can take its memory.
 
     def data_operands(self) -> Sequence[bool]:
-        return [True, True, False] + [True] * self.masked
+        return [True, True, False, False] + [True] * self.masked
 
     def results(self, *operands: Any) -> list[Result]:
         return [Result(operands[0].shape, operands[0].dtype)]
 
     def twin(self, *operands: Array) -> list[Array]:
-        dy, x, vectors, *mask = operands
+        dy, x, vectors, sums, *mask = operands
         g, deviation = self.gradient_and_deviation(dy, x, vectors)
-        _, gain, _, slope, offset = vectors
+        gain, (offset, slope) = vectors[1], vectors[3:] * sums
         correction = deviation * slope + offset
         return [(g * gain + (jnp.where(mask[0], correction, 0) if mask else correction)).astype(dy.dtype)]
 

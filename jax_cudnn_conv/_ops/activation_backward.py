@@ -36,8 +36,12 @@ def through_activation_and_bias(
         activation=activation,
         inplace=activation.invertible,
         gives_gradient=kept is not None,
-        options=options if options.implementation == "xla" else dataclasses.replace(options, implementation=None),
+        options=options
+        if options.implementation == "xla"
+        else dataclasses.replace(options, implementation=None),
     )
-    unchanged = jnp.broadcast_to(np.array([[0], [1], [0]], wide), (3, dy.shape[-1]))  # Center, gain and shift.
+    unchanged = jnp.broadcast_to(
+        np.array([[0], [1], [0]], wide), (3, dy.shape[-1])
+    )  # Center, gain and shift.
     sums, *g = run_pass(step, dy, dy if kept is None else kept, unchanged)
     return g[0] if g else dy, sums[0]

@@ -100,7 +100,9 @@ def padding(value: Any, rank: int) -> str | Padding:
         if value.upper() not in ("SAME", "SAME_LOWER", "VALID"):
             raise ValueError(f"padding must be 'SAME', 'SAME_LOWER', 'VALID' or integers, got {value!r}")
         return value.upper()
-    pairs = [entry if _is_sequence(entry) else (entry, entry) for entry in _per_dimension("padding", value, rank)]
+    pairs = [
+        entry if _is_sequence(entry) else (entry, entry) for entry in _per_dimension("padding", value, rank)
+    ]
     if any(len(pair) != 2 for pair in pairs):
         raise ValueError(f"padding takes an int or a (before, after) pair per dimension, got {value!r}")
     return tuple((integer("padding", before), integer("padding", after)) for before, after in pairs)
@@ -130,7 +132,9 @@ def activation(value: ActivationLike, alpha: Any) -> tuple[Activation, Callable[
     elif isinstance(value, str):
         name = value.lower()
         if name not in NAMES:
-            raise ValueError(f"activation must be one of {', '.join(NAMES)}, a function or None, got {value!r}")
+            raise ValueError(
+                f"activation must be one of {', '.join(NAMES)}, a function or None, got {value!r}"
+            )
     elif callable(value):
         name = next((name for name in NAMES if value is getattr(jax.nn, name)), "")
         if not name:

@@ -27,7 +27,12 @@ def with_statistics(y: Array, vectors: Vectors, moments: Array | None) -> Normal
 
 
 def normalise(
-    norm: Norm, x: Array, vectors: Vectors, residual: Array | None, mask: Array | None, moments: Array | None = None
+    norm: Norm,
+    x: Array,
+    vectors: Vectors,
+    residual: Array | None,
+    mask: Array | None,
+    moments: Array | None = None,
 ) -> Normalised:
     """Batch norm on checked, channels-last operands."""
     mask = mask if vectors.mean is None else None

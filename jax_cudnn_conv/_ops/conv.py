@@ -56,6 +56,7 @@ def _fused_backward(step: ConvPass, saved: Any, dy: Array) -> tuple[Array | None
     (a, kernel, kept), epilogue = saved, step.epilogue
     if epilogue.bias:
         g, dbias = through_activation_and_bias(epilogue.activation, kept, dy, epilogue.residual, step.options)
+        dbias = dbias if epilogue.wide_bias else dbias.astype(dy.dtype)
     else:
         g, dbias = through_activation(epilogue.activation, kept, dy), None
     return (
@@ -70,10 +71,15 @@ _fused.defvjp(_fused_forward, _fused_backward)
 
 
 def fused_pass(
-    step: ConvPass, a: Array, kernel: Array, bias: Array | None, residual: Array | None, activation: Activation
+    step: ConvPass,
+    a: Array,
+    kernel: Array,
+    bias: Array | None,
+    residual: Array | None,
+    activation: Activation,
 ) -> Array:
-    """activation(pass + bias + residual), channels last. The bias has the accumulator's type."""
-    step = dataclasses.replace(step, epilogue=Epilogue(bias is not None, residual is not None, activation))
+    """activation(pass + bias + residual), channels last. The bias has a's type or the accumulator's."""
+    step = dataclasses.replace(step, epilogue=Epilogue.of(a.dtype, bias, residual, activation))
     operands = align([True, False, False, True], [a, kernel, bias, residual])
     if step.options.forward_mode:
         return activation(run_pass(_with_activation(step, IDENTITY), *operands)[0])
@@ -103,13 +109,20 @@ def _promoted(names: str, a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def _with_epilogue(
-    step: ConvPass, layout: Layout, x: Array, kernel: Array, bias: Any, residual: Any, activation: Any, alpha: Any
+    step: ConvPass,
+    layout: Layout,
+    x: Array,
+    kernel: Array,
+    bias: Any,
+    residual: Any,
+    activation: Any,
+    alpha: Any,
 ) -> Array:
     x, kernel = _promoted("x and kernel", x, kernel)
     shape = step.results(x, kernel)[0].shape
     bias = arguments.shaped("bias", bias, shape[-1:], "one value per output channel")
     if bias is not None:
-        bias = bias.astype(x.dtype).astype(accumulator_type(x.dtype))
+        bias = bias.astype(x.dtype)
     residual = checked_residual(layout, residual, shape, x.dtype)
     fused, after = arguments.activation(activation, alpha)
     return after(layout.data_out(fused_pass(step, x, kernel, bias, residual, fused)))
@@ -215,7 +228,9 @@ def conv_backward_data(
     """The gradient of `conv` with respect to an x of `input_shape`, given the result's gradient dy."""
     layout, dy, kernel = data_and_kernel("dy", dy, kernel, channels_first)
     window = Window.of(kernel.shape, strides, padding, dilation, groups)
-    shape = layout.data_shape_in(arguments.full_shape("input_shape", input_shape, layout.rank + 1 + layout.batched))
+    shape = layout.data_shape_in(
+        arguments.full_shape("input_shape", input_shape, layout.rank + 1 + layout.batched)
+    )
     layout.check_channels("input_shape", shape[-1], window.input_channels, window.source)
     geometry = window.forward("input_shape", shape[1:-1])
     _check_dy(layout, dy, shape[0], geometry, kernel.shape[-1])

@@ -59,7 +59,9 @@ class Layout:
     def check_channels(self, name: str, got: int, expected: int, source: str) -> None:
         if got != expected:
             order = "first" if self.channels_first else "last"
-            raise ValueError(f"{name} has {got} channels (read as channels {order}), but {source} needs {expected}")
+            raise ValueError(
+                f"{name} has {got} channels (read as channels {order}), but {source} needs {expected}"
+            )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +98,9 @@ class Window:
         pairs = self.padding
         if isinstance(pairs, str):
             extents = [d * (k - 1) + 1 for k, d in zip(self.kernel_shape, self.dilation)]
-            pairs = tuple((int(a), int(b)) for a, b in lax.padtype_to_pads(size, extents, self.strides, pairs))
+            pairs = tuple(
+                (int(a), int(b)) for a, b in lax.padtype_to_pads(size, extents, self.strides, pairs)
+            )
         return Geometry(size, self.kernel_shape[:-2], self.strides, pairs, self.dilation, self.groups)
 
     def forward(self, name: str, size: Shape) -> Geometry:
@@ -115,7 +119,9 @@ class Window:
             raise ValueError(f"x needs a spatial size of at least 1, got {size}")
         if output_shape is not None:
             if any(extra):
-                raise ValueError(f"give output_padding or output_shape, not both: got {extra} and {output_shape}")
+                raise ValueError(
+                    f"give output_padding or output_shape, not both: got {extra} and {output_shape}"
+                )
             geometry = self.over(arguments.integers("output_shape", output_shape, len(size), 1))
             if geometry.output_size != size:
                 raise ValueError(
@@ -127,7 +133,9 @@ class Window:
         axes = [self._lengthened(axis, n, more) for axis, n, more in zip(unpadded.axes, size, extra)]
         geometry = Geometry.of(axes, self.groups)
         if min(geometry.input_size) < 1:
-            raise ValueError(f"padding {self.padding} leaves an output of size {geometry.input_size}; use less")
+            raise ValueError(
+                f"padding {self.padding} leaves an output of size {geometry.input_size}; use less"
+            )
         return geometry
 
     def _lengthened(self, axis: Axis, output: int, extra: int) -> Axis:

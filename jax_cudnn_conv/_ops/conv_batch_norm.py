@@ -19,7 +19,13 @@ from .norm_arguments import Norm, Vectors, checked_mask, checked_norm, checked_v
 
 
 def _fastest_route(
-    step: ConvPass, norm: Norm, x: Array, kernel: Array, vectors: Vectors, residual: Array | None, mask: Array | None
+    step: ConvPass,
+    norm: Norm,
+    x: Array,
+    kernel: Array,
+    vectors: Vectors,
+    residual: Array | None,
+    mask: Array | None,
 ) -> Normalised:
     """A fixed rule chooses, since the routes keep different things for the backward pass."""
     if vectors.mean is not None and vectors.var is not None and not norm.inplace:
@@ -80,7 +86,9 @@ def conv_batch_norm_with_count(
     mask = checked_mask(mask, layout.data_shape_out(shape), int(layout.batched) if channels_first else -1)
     if mask is not None:
         mask = layout.data_in(mask)
-    y, *statistics = _fastest_route(step, norm, x.astype(dtype), kernel.astype(dtype), vectors, residual, mask)
+    y, *statistics = _fastest_route(
+        step, norm, x.astype(dtype), kernel.astype(dtype), vectors, residual, mask
+    )
     return after(layout.data_out(y)), *statistics  # type: ignore[return-value]
 
 

@@ -53,7 +53,9 @@ def _row(equation: core.JaxprEqn) -> Row:
     step, operands = equation.params["step"], [_shard(variable) for variable in equation.invars]
     route = dispatch.route(step, dispatch.default_platform(), *operands)
     result = step.results(*operands)[0]
-    shapes = f"{operands[0].dtype} {' '.join(str(operand.shape) for operand in operands[:2])} -> {result.shape}"
+    shapes = (
+        f"{operands[0].dtype} {' '.join(str(operand.shape) for operand in operands[:2])} -> {result.shape}"
+    )
     return Row(step.name, shapes, route.name, route.engine, route.workspace, route.reason)
 
 

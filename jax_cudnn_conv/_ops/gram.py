@@ -51,7 +51,7 @@ def _product(
     residual: Array | None = None,
     activation: Activation = IDENTITY,
 ) -> Array:
-    fused = dataclasses.replace(step, epilogue=Epilogue(bias is not None, residual is not None, activation))
+    fused = dataclasses.replace(step, epilogue=Epilogue.of(x.dtype, bias, residual, activation))
     return run_pass(fused, x, matrix.reshape(*step.geometry.kernel_size, *matrix.shape), bias, residual)[0]
 
 
@@ -97,7 +97,9 @@ def _forward(
 def _backward(step: ConvPass, norm: Norm, saved: Any, cotangents: Any) -> tuple[Array | None, ...]:
     x, w, scale, x_mean, cov_w, inverse, folded, y, has_residual = saved
     rows = max(1, math.prod(x.shape[:-1]))
-    g, dbias = through_activation_and_bias(norm.activation, y, cotangents[0], has_residual is not None, norm.options)
+    g, dbias = through_activation_and_bias(
+        norm.activation, y, cotangents[0], has_residual is not None, norm.options
+    )
     cross = _outer_sum(step, x, g) - jnp.outer(x_mean, dbias)
     dscale = inverse * (w * cross).sum(0)
     twice_dvar = -scale * inverse * inverse * dscale

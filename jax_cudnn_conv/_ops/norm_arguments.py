@@ -45,7 +45,9 @@ def _peers(axis_name: Any, groups: Any) -> Peers | None:
         return None
     if groups is None:
         return Peers(axis_name)
-    return Peers(axis_name, tuple(arguments.full_shape("each of axis_index_groups", group) for group in groups))
+    return Peers(
+        axis_name, tuple(arguments.full_shape("each of axis_index_groups", group) for group in groups)
+    )
 
 
 def checked_norm(
@@ -85,7 +87,9 @@ def checked_vectors(channels: int, dtype: Any, scale: Any, bias: Any, mean: Any,
         value = arguments.shaped(name, value, (channels,), "one value per channel")
         return None if value is None else value.astype(accumulator_type(dtype))
 
-    return Vectors(vector("scale", scale, 1), vector("bias", bias, 0), vector("mean", mean), vector("var", var))
+    return Vectors(
+        vector("scale", scale, 1), vector("bias", bias, 0), vector("mean", mean), vector("var", var)
+    )
 
 
 def checked_mask(mask: Any, shape: Shape, channel_axis: int) -> Array | None:

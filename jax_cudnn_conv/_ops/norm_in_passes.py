@@ -1,7 +1,8 @@
 """Batch norm from its four passes, with the collectives between them: plain, in place or synchronised."""
 
+import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,71 +24,74 @@ def floored_scale(scale: Array, eps: float) -> Array:
     return jnp.where(jnp.abs(scale) < floor, lifted, scale)
 
 
+class _Saved(NamedTuple):
+    source: Array  # x, or y in place.
+    rows: Array
+    inverse: Array
+    unit: Array  # Turns the backward passes' deviation into the normalised x.
+    residual: Array | None  # Kept only if it changes an activation's slope.
+    mask: Array | None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Form:
+    """What the backward pass must know of the operands that it does not keep."""
+
+    norm: Norm
+    training: bool
+    has_residual: bool
+    peers_share_parameters: bool
+
+
 def _forward(
-    norm: Norm, x: Array, vectors: Vectors, residual: Array | None, mask: Array | None, moments: Array | None
-) -> tuple[tuple[Array, Array | None], Any]:
-    scale, bias, mean, var = vectors
-    count = None
+    form: _Form, x: Array, vectors: Vectors, residual: Array | None, mask: Array | None, moments: Array | None
+) -> tuple[tuple[Array, Array | None], _Saved]:
+    norm, (scale, bias, mean, var), count = form.norm, vectors, 1.0
     if mean is None or var is None:
         if moments is None:
             (moments,) = run_pass(Statistics(masked=mask is not None, options=norm.options), x, mask)
         if norm.peers:
             moments = norm.peers.merge_moments(moments)
-        count, mean, var = moments
+        count, mean, var = moments  # type: ignore[assignment]
     inverse = lax.rsqrt(var + norm.eps)
+    gain, unit = inverse * scale, 1 / scale if norm.inplace else inverse
+    weight = -gain / jnp.maximum(count, 1)
+    rows = stack_rows([mean, gain, bias, weight, weight * unit * unit])
     step = Apply(
-        activation=norm.activation, residual=residual is not None, inplace=norm.inplace, options=norm.options
+        activation=norm.activation, residual=form.has_residual, inplace=norm.inplace, options=norm.options
     )
-    (y,) = run_pass(step, x, stack_rows([mean, inverse * scale, bias]), residual)
-    # Without an activation a residual changes no slope, and its gradient is dy.
-    kept_residual = residual if norm.activation else None
-    present = None if residual is None else ()
-    return (y, moments), (
-        y if norm.inplace else x,
-        kept_residual,
-        present,
-        mask,
-        vectors,
-        mean,
-        inverse,
-        count,
-    )
+    (y,) = run_pass(step, x, rows, residual)
+    source = y if norm.inplace else x
+    return (y, moments), _Saved(source, rows, inverse, unit, residual if norm.activation else None, mask)
 
 
-def _backward(norm: Norm, saved: Any, cotangents: Any) -> tuple[Any, ...]:
-    source, residual, has_residual, mask, vectors, mean, inverse, count = saved
-    dy, activation = cotangents[0], norm.activation
-    gain = inverse * vectors.scale
-    # `unit` turns the passes' deviation into the normalised x.
-    center, unit = (vectors.bias, 1 / vectors.scale) if norm.inplace else (mean, inverse)
-    rows = [center, gain, vectors.bias]
-    shared = {"inplace": norm.inplace, "options": norm.options}
+def _backward(form: _Form, saved: _Saved, cotangents: Any) -> tuple[Any, ...]:
+    source, rows, inverse, unit, residual, mask = saved
+    norm, dy, activation = form.norm, cotangents[0], form.norm.activation
+    shared: dict[str, Any] = {"inplace": norm.inplace, "options": norm.options}
 
     added = residual is not None
     reduce = BackwardReduce(activation=activation, residual=added, gives_gradient=added, **shared)
-    sums, *g = run_pass(reduce, dy, source, stack_rows(rows), residual)
+    sums, *g = run_pass(reduce, dy, source, rows, residual)
     if g:
         dy, activation = g[0], IDENTITY
 
     dmean = dvar = None
-    if count is None:
-        dmean, dvar = -gain * sums[0], -0.5 * gain * inverse * unit * sums[1]
-        slope = offset = jnp.zeros_like(gain)
-    else:
+    if form.training:
         total = norm.peers.sum(sums) if norm.peers else sums
-        weight = -gain / jnp.maximum(count, 1)
-        slope, offset = weight * (total[1] * unit) * unit, weight * total[0]
-        if varying_axes(sums) != varying_axes(vectors.scale):  # The peers share the parameters.
-            sums = total
+        sums = total if form.peers_share_parameters else sums
+    else:
+        total = jnp.zeros_like(sums)
+        dmean, dvar = -rows[1] * sums[0], -0.5 * rows[1] * inverse * unit * sums[1]
 
     apply = BackwardApply(activation=activation, masked=mask is not None, owns_x=norm.owns_x, **shared)
-    (dx,) = run_pass(apply, dy, source, stack_rows([*rows, slope, offset]), mask)
-    return dx, Vectors(sums[1] * unit, sums[0], dmean, dvar), None if has_residual is None else dy, None, None
+    (dx,) = run_pass(apply, dy, source, rows, total, mask)
+    return dx, Vectors(sums[1] * unit, sums[0], dmean, dvar), dy if form.has_residual else None, None, None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _normalise(norm: Norm, *operands: Any) -> tuple[Array, Array | None]:
-    return _forward(norm, *operands)[0]
+def _normalise(form: _Form, *operands: Any) -> tuple[Array, Array | None]:
+    return _forward(form, *operands)[0]
 
 
 _normalise.defvjp(_forward, _backward)
@@ -102,23 +106,20 @@ def normalise_in_passes(
     is_data = [True] * 3 + [False] * 5
     operands = split_by_batch(is_data, [x, residual, mask, moments, *vectors])
     given = Vectors(*operands[4:])
-    synchronised = frozenset()
+    synchronised: frozenset[Any] = frozenset()
     if norm.peers and vectors.mean is None:
         synchronised = varying_axes(lax.axis_index(norm.peers.axis_name))
         if norm.peers.groups:
             operands[0] = vary_like(operands[0], synchronised)
     x, residual, mask, moments, *rest = align(is_data, operands)
     vectors = Vectors(*rest)
-    parameter_axes = varying_axes(given.scale) | varying_axes(given.bias)
-    if (
-        norm.peers
-        and not norm.peers.groups
-        and synchronised <= varying_axes(x) - parameter_axes
-        and synchronised
-    ):
-        # The backward collective already sums the parameters' gradients: casting them would add another.
+    unshared = varying_axes(given.scale) | varying_axes(given.bias)
+    whole_axes = bool(synchronised and norm.peers and not norm.peers.groups)
+    shared = whole_axes and synchronised <= varying_axes(x) - unshared
+    if shared:  # The backward collective already sums the parameters' gradients: a cast would add another.
         axes = varying_axes(x) - synchronised
         vectors = given._replace(scale=vary_like(given.scale, axes), bias=vary_like(given.bias, axes))
+    form = _Form(norm, vectors.mean is None, residual is not None, shared)
     if norm.options.forward_mode:
-        return _forward(norm, x, vectors, residual, mask, moments)[0]
-    return _normalise(norm, x, vectors, residual, mask, moments)
+        return _forward(form, x, vectors, residual, mask, moments)[0]
+    return _normalise(form, x, vectors, residual, mask, moments)

@@ -59,7 +59,12 @@ def store(problem: Problem, gpu: Gpu, plan: Plan, seconds: float | None) -> None
     if (folder := problem.options.cache_dir) is None:
         return
     key = _key(problem, gpu)
-    entry = {"format": FORMAT, "key": key, "plan": plan.to_json(), "microseconds": seconds and round(seconds * 1e6, 1)}
+    entry = {
+        "format": FORMAT,
+        "key": key,
+        "plan": plan.to_json(),
+        "microseconds": seconds and round(seconds * 1e6, 1),
+    }
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:

@@ -1,11 +1,13 @@
 """Which plans are worth considering for a problem, and in what order. Nothing here runs on the GPU."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Iterator
 
 from .._core.errors import UnsupportedError
 from . import cudnn_graph, cudnn_matmul, depthwise, forms
 from .forms import Form
+from .pixel_blocks import PixelBlocks
 from .plan import CUDNN_ROUTES, Plan
 from .problem import Problem
 from .rewrites import AsFprop, RepeatChannels
@@ -47,14 +49,20 @@ class Candidates:
     def _plain(self, form: Form) -> list[Plan]:
         return self._engines(Plan("cudnn", form, fused=not self.problem.step.epilogue))
 
-    def _products(self, form: Form) -> list[Plan]:
-        plan = Plan("cudnn_matmul", form)
+    def _products(self, form: Form, fused: bool = True) -> list[Plan]:
+        plan = Plan("cudnn_matmul", form, fused)
         return self._engines(plan) if cudnn_matmul.applies(plan.problems(self.problem)[-1]) else []
 
     def _fused(self) -> list[Plan]:
         problem = self.problem
         flips = problem.op == "dgrad" and max(problem.geometry.strides) == 1
         return self._engines(Plan("cudnn", (AsFprop(),) if flips else ()))
+
+    def _fused_in_blocks(self, ranked: list[Form]) -> list[Plan]:
+        if self.problem.op != "fprop" or self.problem.step.epilogue.moments:
+            return []
+        blocks = [form for form in ranked if len(form) == 1 and isinstance(form[0], PixelBlocks)]
+        return self._engines(Plan("cudnn", blocks[0])) if blocks else []
 
     def own_kernel(self) -> list[Plan]:
         problem = self.problem
@@ -84,13 +92,13 @@ class Candidates:
         yield from self.own_kernel()
         if self.forced == "cuda":
             return
-        if problem.step.wide:
-            yield from self._products(())
         ranked = self._untimed_forms()
         if problem.step.epilogue and not problem.step.epilogue.moments and ranked[:1] == [()]:
             large = forms.output_bytes(problem) >= _WORTH_COMPILING_BYTES
             yield from (plan for plan in self._fused() if large or plan not in self.compiled_at_runtime)
         for form in ranked:
+            products = self._products(form, fused=not problem.step.epilogue)
+            yield from (plan for plan in products if plan not in self.compiled_at_runtime)
             yield from self._plain(form)
 
     def worth_timing(self) -> bool:
@@ -103,15 +111,23 @@ class Candidates:
             return True
         if seconds < _LEAST_SECONDS or problem.step.wide or Plan("cuda") in self.own_kernel():
             return False
+        geometry = problem.geometry
+        rivals = [time for form, time in estimates.items() if form not in ((), (AsFprop(),))]
+        rewritable = () not in estimates or min(rivals, default=math.inf) < _PROMISING * estimates[()]
+        narrow = min(problem.group_channels) < forms.FULL_TILE
+        if (
+            problem.step.epilogue.moments
+        ):  # They cost cuDNN's epilogue about as much as our own pass over the result.
+            return False
         if problem.step.epilogue:
-            # Statistics from cuDNN's epilogue cost about as much as our own pass over the result.
-            return not problem.step.epilogue.moments and seconds >= _LEAST_FUSED_SECONDS
-        # cuDNN's first choice is within a few per cent of its best, except for matrix products, for few or
-        # grouped channels, and for float32.
-        rivals = [time for form, time in estimates.items() if form != (AsFprop(),) and time < _PROMISING * seconds]
-        plain = estimates.get(()) == seconds and len(rivals) == 1 and min(problem.group_channels) >= forms.FULL_TILE
-        product = problem.geometry.taps == 1 or problem.geometry.strides == problem.geometry.kernel_size
-        return not plain or product or problem.dtype.itemsize > 2
+            return seconds >= _LEAST_FUSED_SECONDS or (narrow and seconds >= _LEAST_FUSED_SECONDS / 4)
+        if rewritable or narrow:
+            return True
+        # Otherwise the first choice is within a few per cent of the best, with these exceptions.
+        strided = max(geometry.strides) > 1 and (
+            problem.op == "dgrad" or geometry.strides == geometry.kernel_size
+        )
+        return not cudnn_matmul.applies(problem) and (strided or problem.dtype.itemsize > 2)
 
     def to_time(self, unfused: Plan | None) -> list[Plan]:
         """Likeliest first, since the budget may end the search. `unfused` is the best without the epilogue."""
@@ -124,7 +140,11 @@ class Candidates:
         limit = _HOPELESS * forms.estimate(problem, ranked[0])
         ranked = [form for form in ranked if forms.estimate(problem, form) < limit]
         if unfused:
-            lists = [[unfused], some(self._fused() if () in ranked else [], _AUTO_FUSED_ENGINES)]
+            direct = [self._fused(), self._products(())] if () in ranked else []
+            lists = [
+                [unfused],
+                *(some(p, _AUTO_FUSED_ENGINES) for p in (*direct, self._fused_in_blocks(ranked))),
+            ]
         else:
             tried = [form for i, form in enumerate(ranked) if everything or i < _AUTO_FORMS or not form]
             lists = [some(self._plain(f), _AUTO_ENGINES_PER_REWRITE if f else _AUTO_ENGINES) for f in tried]

@@ -4,12 +4,13 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from .._core.conv_pass import ROLES
 from .._core.errors import UnsupportedError
 from .._core.geometry import Axis, Shape
-from .._core.passes import accumulator_type, is_half
+from .._core.passes import is_half
 from . import blocklist, cudnn_graph, native
 from .cudnn_graph import GraphWriter, listed
 from .problem import Problem
@@ -34,34 +35,21 @@ def graph(problem: Problem) -> str:
         raise UnsupportedError("cuDNN has no negative padding")
     writer = GraphWriter(dtype, *blocklist.ruled_out(problem, native.gpu()))
     a_dims, b_dims, out_dims = (_dims(problem, role) for role in ROLES[problem.op])
-    per_channel = (*[1] * (len(out_dims) - 1), out_dims[-1])
     a, b = writer.input(a_dims, dtype), writer.input(b_dims, dtype)
-    addends = [writer.input(per_channel, accumulator_type(dtype))] if epilogue.bias else []
-    addends += [writer.input(out_dims, dtype)] if epilogue.residual else []
-    out = writer.buffer(out_dims, problem.results[0].dtype)
-
     _, _, strides, before, after, dilation = zip(*axes)
-    steps = [(problem.op, [b], [listed(values) for values in (before, after, strides, dilation)])]
-    # cuDNN's precompiled engines want the residual before the bias.
-    steps += [("add", [addend], []) for addend in reversed(addends)]
-    if epilogue.activation:
-        steps.append((epilogue.activation.name, [], [epilogue.activation.alpha]))  # type: ignore[list-item]
-    writer.chain(a, steps, out)
+    window = [listed(values) for values in (before, after, strides, dilation)]
+    out = writer.product(problem, (problem.op, [b], window), a, out_dims)
     if epilogue.moments:
-        squares = writer.node("multiply", [out, out], [], writer.virtual(out_dims))
-        for values in (out, squares):
-            writer.node("sum", [values], [], writer.buffer(per_channel, accumulator_type(dtype)))
+        per_channel = (*[1] * (len(out_dims) - 1), out_dims[-1])
+        for values in (out, writer.node("multiply", [out, out], [], writer.virtual(out))):
+            writer.node("sum", [values], [], writer.buffer(per_channel, np.float32))
     return str(writer)
 
 
 def route(problem: Problem, engine: str, workspace: int) -> Route:
     text, out = graph(problem), problem.results[0]
     cudnn_graph.build_ahead(text, engine, workspace)
-    sums = (
-        [jax.ShapeDtypeStruct(out.shape[-1:], accumulator_type(out.dtype))]
-        * 2
-        * problem.step.epilogue.moments
-    )
+    sums = [jax.ShapeDtypeStruct(out.shape[-1:], np.float32)] * 2 * problem.step.epilogue.moments
     # As a layout rather than a transpose, XLA reorders the kernel inside the cast that usually makes it.
     last = len(out.shape) - 1
     layouts = {role: (last, *range(last)) if role == "w" else None for role in "xwy"}

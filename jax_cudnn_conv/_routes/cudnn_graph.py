@@ -17,6 +17,7 @@ from .._core.errors import UnsupportedError
 from .._core.geometry import Shape
 from .._core.passes import accumulator_type
 from . import native
+from .problem import Problem
 
 # Without a device no engine can be asked what it needs. The handler takes the first that fits this.
 _WORKSPACE_WITHOUT_A_DEVICE = 256 * 2**20
@@ -38,6 +39,9 @@ class Tensor(NamedTuple):
         return f"{self.number} {np.dtype(self.dtype)} {listed(dims)} {listed(strides)}"
 
 
+Step = tuple[str, Sequence[Tensor], Sequence[Any]]  # An operation, its further inputs and its parameters.
+
+
 def listed(values: Sequence[int]) -> str:
     return " ".join(map(str, [len(values), *values]))
 
@@ -55,8 +59,8 @@ class GraphWriter:
     def buffer(self, shape: Shape, dtype: Any, in_order: bool = False) -> Tensor:
         return Tensor(next(self._buffers), shape, dtype, in_order)
 
-    def virtual(self, shape: Shape, dtype: Any = None) -> Tensor:
-        return Tensor(next(self._virtual), shape, dtype or self._compute)
+    def virtual(self, like: Tensor) -> Tensor:
+        return like._replace(number=next(self._virtual), dtype=self._compute)
 
     def input(self, shape: Shape, dtype: Any, in_order: bool = False) -> Tensor:
         tensor = self.buffer(shape, dtype, in_order)
@@ -69,14 +73,26 @@ class GraphWriter:
         )
         return outputs[0]
 
-    def chain(
-        self, first: Tensor, steps: Sequence[tuple[str, Sequence[Tensor], Sequence[Any]]], out: Tensor
-    ) -> None:
+    def chain(self, first: Tensor, steps: Sequence[Step], out: Tensor) -> None:
         """Nodes that each take the last one's output as their first input, ending in `out`."""
         for i, (op, others, parameters) in enumerate(steps, 1):
-            first = self.node(
-                op, [first, *others], parameters, out if i == len(steps) else self.virtual(out.shape)
-            )
+            first = self.node(op, [first, *others], parameters, out if i == len(steps) else self.virtual(out))
+
+    def product(
+        self, problem: Problem, first: Step, a: Tensor, shape: Shape, in_order: bool = False
+    ) -> Tensor:
+        """A convolution or a matrix product of `a`, then the problem's pointwise epilogue."""
+        epilogue, per_channel = problem.step.epilogue, (*[1] * (len(shape) - 1), shape[-1])
+        addends = [
+            self.input(per_channel if v.ndim == 1 else shape, v.dtype, in_order) for v in problem.operands[2:]
+        ]
+        # cuDNN's precompiled engines want the residual before the bias.
+        steps: list[Step] = [first, *(("add", [addend], []) for addend in reversed(addends))]
+        if epilogue.activation:
+            steps.append((epilogue.activation.name, [], [epilogue.activation.alpha]))
+        out = self.buffer(shape, problem.results[0].dtype, in_order)
+        self.chain(a, steps, out)
+        return out
 
     def __str__(self) -> str:
         return "\n".join(self._lines)

@@ -11,7 +11,7 @@ from .._core.errors import UnsupportedError
 from .._core.norm_passes import CudnnForward, CudnnInference
 from .._core.passes import Pass
 from . import cudnn_graph, native
-from .cudnn_graph import GraphWriter
+from .cudnn_graph import GraphWriter, Step
 from .route import Route
 
 
@@ -32,8 +32,9 @@ def _graph(step: Pass, operands: Any) -> str:
         writer.node(step.name, inputs, [], *outputs)
         return str(writer)
     y, *statistics = outputs
-    epilogue = [("add", inputs[3:], [])] * step.residual + [("relu", [], [0])] * bool(step.activation)  # type: ignore[var-annotated]
-    normalised = writer.virtual(y.shape) if epilogue else y
+    epilogue: list[Step] = [("add", inputs[3:], [])] * step.residual
+    epilogue += [("relu", [], [0])] * bool(step.activation)
+    normalised = writer.virtual(y) if epilogue else y
     writer.node(step.name, inputs[:3], [step.eps], normalised, *statistics)
     writer.chain(normalised, epilogue, y)
     return str(writer)

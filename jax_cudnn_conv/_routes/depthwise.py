@@ -17,8 +17,8 @@ _MOST_LANES = 64
 _STRIP = 8
 _INDEX_LIMIT = 2**30  # The kernels count positions, weights and strips, but not elements, in 32 bits.
 _DATA_WAVES = 32
+_MOMENTS_WAVES = 4  # For a large problem. Each block leaves a part to merge.
 _FILTER_WAVES = 1
-_LOOKAHEAD_WAVES = 1
 _LEAST_STRIPS_PER_PART = 8
 
 
@@ -50,7 +50,7 @@ def _check(problem: Problem) -> None:
     ]
     *_, last = problem.geometry.axes
     step_bytes = last.stride * last.dilation * problem.channels_in * problem.dtype.itemsize
-    rows = max((math.prod(problem.shape(role)[:-2]) for role in "xy"))
+    rows = max(math.prod(problem.shape(role)[:-2]) for role in "xy")
     if max(*reaches, step_bytes, rows, problem.size("w"), _strips(problem)) >= _INDEX_LIMIT:
         raise UnsupportedError("the depthwise kernels need fewer than 2^30 rows, columns and weights")
 
@@ -67,7 +67,8 @@ def route(problem: Problem) -> Route:
         parts = parts_within(limit, parts, 4 * problem.size("w"))
         workspace = parts * 4 * problem.size("w")
     elif epilogue.moments:
-        blocks = parts_within(limit, min(blocks, tiling.blocks_in(1)), 3 * 4 * channels)
+        waves = _MOMENTS_WAVES if blocks == tiling.blocks_in(_DATA_WAVES) else 1
+        blocks = parts_within(limit, min(blocks, tiling.blocks_in(waves)), 3 * 4 * channels)
         workspace = blocks * 3 * 4 * channels
 
     axes = [Axis(1)] * (3 - problem.geometry.rank) + list(problem.geometry.axes)
@@ -76,14 +77,14 @@ def route(problem: Problem) -> Route:
             [(a.size, a.output, a.kernel, a.stride, a.before, a.dilation) for a in axes], np.int32
         ).ravel(),
         "parts": np.int64(parts),
-        "lookahead": np.int64(int(_LOOKAHEAD_WAVES * tiling.blocks_in(1))),
         "bias": epilogue.bias,
         "residual": epilogue.residual,
         "moments": epilogue.moments,
     }
     name = f"depthwise_{problem.op}"
 
-    def run(*operands: Array) -> list[Array]:
+    def run(a: Array, b: Array, *addends: Array) -> list[Array]:
+        operands = [a, b, *(v.astype(np.float32) if v.ndim == 1 else v for v in addends)]  # The bias.
         return native.call(name, problem.results, operands, attributes, workspace)
 
     return Route("cuda", run, name, workspace)

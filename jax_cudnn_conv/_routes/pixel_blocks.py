@@ -7,6 +7,7 @@ The kernel gains zeros, so an infinite input spoils its block's neighbours as we
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from jax import Array, lax
 from .._core.geometry import Axis, Geometry, Shape
 from .._core.passes import accumulator_type
 from .problem import Problem
-from .rewrites import Rewrite, pad_spatial
+from .rewrites import Rewrite, Runner, pad_spatial
 from .tiling import ceil_div
 
 
@@ -73,6 +74,16 @@ class PixelBlocks(Rewrite):
     def copies(self, problem: Problem) -> str:
         copies_y = math.prod(self.outputs[:-1]) > 1 or problem.geometry.output_size[-1] % self.outputs[-1] > 0
         return "x" * self._copies_x(problem) + "w" + "y" * copies_y
+
+    def run(self, problem: Problem, run_inner: Runner, *operands: Array) -> Sequence[Array]:
+        """An epilogue, which fprop alone may have here, goes along to the inner problem."""
+        addends = [
+            jnp.tile(addend, math.prod(self.outputs))
+            if addend.ndim == 1
+            else self.transposed(problem, "y", addend)
+            for addend in operands[2:]
+        ]
+        return super().run(problem, lambda a, b: run_inner(a, b, *addends), *operands[:2])
 
     def map_x(self, problem: Problem, x: Array) -> Array:
         inner = self.inner(problem)

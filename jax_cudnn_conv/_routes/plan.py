@@ -59,7 +59,9 @@ class Plan:
 
     def __str__(self) -> str:
         product = ["matmul"] * (self.route == "cudnn_matmul")
-        return " ".join([*map(str, self.rewrites), *product, self.engine or self.route] + ["unfused"] * (not self.fused))
+        return " ".join(
+            [*map(str, self.rewrites), *product, self.engine or self.route] + ["unfused"] * (not self.fused)
+        )
 
 
 def _innermost(plan: Plan, problem: Problem) -> Route:

@@ -12,7 +12,7 @@ from jax import lax
 from .._core.conv_pass import ROLES, ConvPass
 from .._core.geometry import Geometry, Shape
 from .._core.options import Options
-from .._core.passes import Result, accumulator_type
+from .._core.passes import Result
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +76,9 @@ class Problem:
     @functools.cached_property
     def operands(self) -> list[jax.ShapeDtypeStruct]:
         a, b, out = (jax.ShapeDtypeStruct(self.shape(role), self.dtype) for role in ROLES[self.op])
-        bias = jax.ShapeDtypeStruct(out.shape[-1:], accumulator_type(self.dtype))
+        bias = jax.ShapeDtypeStruct(
+            out.shape[-1:], np.float32 if self.step.epilogue.wide_bias else self.dtype
+        )
         return [a, b] + [bias] * self.step.epilogue.bias + [out] * self.step.epilogue.residual
 
     @property
@@ -99,7 +101,7 @@ class Problem:
         text = f"{self.op} {self.dtype} x{self.shape('x')} w{self.shape('w')}"
         text += f" strides{geometry.strides} padding{geometry.padding} dilation{geometry.dilation}"
         extras = {
-            "bias": epilogue.bias,
+            "wide_bias" if epilogue.wide_bias else "bias": epilogue.bias,
             "residual": epilogue.residual,
             f"{epilogue.activation.name}({epilogue.activation.alpha})": epilogue.activation,
             "moments": epilogue.moments,

@@ -47,17 +47,21 @@ class Rewrite(abc.ABC):
         inner = self.inner(problem)
         return "".join(role for role in "xwy" if inner.shape(role) != problem.shape(role))
 
+    def mapped(self, problem: Problem, role: str, value: Array) -> Array:
+        return {"x": self.map_x, "w": self.map_w, "y": self.map_y}[role](problem, value)
+
+    def transposed(self, problem: Problem, role: str, value: Array) -> Array:
+        source = jnp.zeros_like(value, shape=(self.inner(problem) if role == "y" else problem).shape(role))
+        return jax.linear_transpose(functools.partial(self.mapped, problem, role), source)(value)[0]
+
     def run(self, problem: Problem, run_inner: Runner, *operands: Array) -> Sequence[Array]:
-        inner = self.inner(problem)
-        maps = {role: functools.partial(getattr(self, f"map_{role}"), problem) for role in "xwy"}
-
-        def transposed(role: str, value: Array) -> Array:
-            source = (inner if role == "y" else problem).shape(role)
-            return jax.linear_transpose(maps[role], jnp.zeros_like(value, shape=source))(value)[0]
-
         *sources, target = ROLES[problem.op]
-        (out,) = run_inner(*(transposed(r, v) if r == "y" else maps[r](v) for r, v in zip(sources, operands)))
-        return [maps["y"](out) if target == "y" else transposed(target, out)]
+        inward = (
+            (self.transposed if role == "y" else self.mapped)(problem, role, v)
+            for role, v in zip(sources, operands)
+        )
+        (out,) = run_inner(*inward)
+        return [(self.mapped if target == "y" else self.transposed)(problem, target, out)]
 
     def __str__(self) -> str:
         return self.name + "".join(str(value).replace(" ", "") for value in dataclasses.astuple(self))
