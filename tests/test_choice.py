@@ -20,7 +20,14 @@ from jax_cudnn_conv._routes.plan import Plan
 
 H100 = native.Gpu("H100", 90, 132, 91900)
 STEM = {"op": "fprop", "size": (96, 96), "kernel": 7, "stride": 2, "padding": (3, 3), "channels": (3, 64)}
-STRIDED = {"op": "dgrad", "size": (128, 128), "kernel": 3, "stride": 2, "channels": (128, 128), "batch": 64}
+FLOAT32 = {
+    "op": "wgrad",
+    "size": (64, 64),
+    "kernel": 3,
+    "channels": (128, 128),
+    "batch": 64,
+    "dtype": "float32",
+}
 RELU = Epilogue(bias=True, activation=Activation("relu"))
 
 
@@ -74,7 +81,7 @@ class Machine:
 
         return Bench()
 
-    def choose(self, shape=STRIDED, **options):
+    def choose(self, shape=FLOAT32, **options):
         """As a new process would."""
         choice.choose.cache_clear()
         self.timed.clear()
@@ -101,7 +108,7 @@ def test_the_heuristic_times_nothing(machine):
 def test_auto_times_a_few_and_exhaustive_times_xla_too(machine, caplog):
     caplog.set_level(logging.INFO, "jax_cudnn_conv")
     assert machine.choose().plan.engine == "eng2"
-    assert "Tuned dgrad" in caplog.text
+    assert "Tuned wgrad" in caplog.text
     few = set(machine.timed)
     machine.seconds = lambda plan: 1e-6 if plan.route == "xla" else 1e-4
     assert machine.choose(search="exhaustive").plan == Plan("xla")
@@ -109,11 +116,9 @@ def test_auto_times_a_few_and_exhaustive_times_xla_too(machine, caplog):
     assert "eng3" not in {plan.engine for plan in machine.timed}
 
 
-@pytest.mark.parametrize(
-    "change", [{"size": (12, 12), "batch": 1}, {"stride": 1}, {"kernel": 1, "stride": 1}]
-)
+@pytest.mark.parametrize("change", [{"size": (12, 12), "batch": 1}, {"dtype": "bfloat16"}, {"kernel": 1}])
 def test_auto_leaves_tiny_and_plain_problems_untimed(machine, change):
-    machine.choose(STRIDED | change)
+    machine.choose(FLOAT32 | change)
     assert not machine.timed
 
 
@@ -121,7 +126,7 @@ def test_an_engine_that_is_slow_to_build_is_remembered_even_untimed(machine, mon
     monkeypatch.setattr(
         cudnn_graph, "engines", lambda graph: [cudnn_graph.Engine("eng2", compiled_at_runtime=True)]
     )
-    first, second = (machine.choose(STRIDED, op="fprop", epilogue=RELU, batch=8) for _ in range(2))
+    first, second = (machine.choose(FLOAT32, op="fprop", epilogue=RELU, batch=4) for _ in range(2))
     assert first.plan == second.plan == Plan("cudnn", engine="eng2", workspace=2**22)
     assert (first.reason, second.reason) == ("by rule", "by rule, from the cache")
 
@@ -134,7 +139,7 @@ def test_rewrites_are_candidates(machine):
 @pytest.mark.parametrize("fused", [True, False])
 def test_an_epilogue_is_fused_only_if_that_is_faster(machine, fused):
     machine.seconds = lambda plan: 1e-5 if plan.fused == fused else 1e-4
-    assert machine.choose(STRIDED, op="fprop", epilogue=RELU).plan.fused == fused
+    assert machine.choose(FLOAT32, op="fprop", epilogue=RELU).plan.fused == fused
 
 
 @pytest.mark.parametrize("search", ["heuristic", "auto"])
@@ -158,9 +163,9 @@ def test_the_processes_of_a_job_do_not_time(machine, monkeypatch):
 
 
 def test_tensor_cores_follow_the_precision(machine):
-    assert machine.choose(dtype="float32").plan.engine == "eng2"
-    assert machine.choose(dtype="float32", precision="highest").plan.engine != "eng2"
-    assert machine.choose(precision="highest").plan.engine == "eng2"
+    assert machine.choose().plan.engine == "eng2"
+    assert machine.choose(precision="highest").plan.engine != "eng2"
+    assert machine.choose(dtype="bfloat16", precision="highest", search="exhaustive").plan.engine == "eng2"
 
 
 def test_blocked_engines_are_never_used(machine):
@@ -180,7 +185,7 @@ def test_without_an_engine_the_default_falls_back_and_cudnn_raises(machine, capl
     machine.engines = {}
     assert machine.choose() == (Plan("xla"), "cuDNN has no engine: none today")
     assert "falls back to XLA" in caplog.text
-    with pytest.raises(jcc.UnsupportedError, match=r"'cudnn' cannot run dgrad.*none today"):
+    with pytest.raises(jcc.UnsupportedError, match=r"'cudnn' cannot run wgrad.*none today"):
         machine.choose(implementation="cudnn")
 
 
@@ -193,7 +198,7 @@ def test_a_second_process_times_nothing(machine):
 
 @pytest.mark.parametrize(
     "change",
-    [{"model": "A100"}, {"cudnn": 92000}, {"workspace_limit_mb": 512}, {"dtype": "float16"}, {"batch": 33}],
+    [{"model": "A100"}, {"cudnn": 92000}, {"workspace_limit_mb": 512}, {"dtype": "float64"}, {"batch": 33}],
 )
 def test_what_matters_is_in_the_key(machine, change):
     machine.choose()
@@ -252,7 +257,7 @@ def test_an_unwritable_cache_costs_one_warning(machine, caplog):
 
 
 def test_readers_never_see_half_an_entry(machine, caplog):
-    problem = make_problem(**STRIDED, cache_dir=machine.folder)
+    problem = make_problem(**FLOAT32, cache_dir=machine.folder)
     plans = [Plan("cudnn", engine="eng2" * n) for n in range(1, 200)]
 
     def write_then_read(plan):

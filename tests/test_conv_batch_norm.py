@@ -167,3 +167,16 @@ def test_the_mean_up_to_which_the_gram_route_is_accurate(dtype, gram_route, monk
     for together, apart in within:
         assert together <= 2 * apart
     assert np.isfinite(extreme)
+
+
+@over_routes(
+    "conv-norm-recomputed",
+    with_each_norm(
+        ConvNorm((9, 8), (3, 3), (1, 32), batch=4, padding=1), ("bfloat16", "float32"), ["bare", "masked"]
+    ),
+)
+def test_a_large_result_from_a_small_input_is_recomputed_rather_than_kept(problem, monkeypatch):
+    assert keeps_the_wide_output(problem)
+    monkeypatch.setattr("jax_cudnn_conv._ops.conv_batch_norm._LEAST_RECOMPUTED", 0)
+    assert not keeps_the_wide_output(problem)
+    problem.check()

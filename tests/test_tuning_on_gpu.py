@@ -11,7 +11,7 @@ from planning import make_problem, random_operands
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv._core.activations import NAMES, Activation
 from jax_cudnn_conv._core.conv_pass import Epilogue
-from jax_cudnn_conv._routes import choice, forms
+from jax_cudnn_conv._routes import choice, forms, shortlist
 from jax_cudnn_conv._routes.candidates import Candidates
 from jax_cudnn_conv._routes.plan import Plan, route_of
 
@@ -46,7 +46,7 @@ def assert_right(problem, plan, operands=None):
 def fused_plans(problem):
     """One for each kind of engine that auto would time."""
     candidates = Candidates(problem)
-    plans = [plan for plan in candidates.to_time(Plan("xla", fused=False)) if plan.fused]
+    plans = [plan for plan in shortlist.to_time(candidates, Plan("xla", fused=False)) if plan.fused]
     kinds = {(plan.route, plan.rewrites, plan.engine.partition("_")[0]): plan for plan in reversed(plans)}
     built = list(filter(None, map(candidates.built, kinds.values())))
     assert built
@@ -83,7 +83,7 @@ def test_statistics_from_cudnns_epilogue():
 def test_rewrites_on_cudnn(op, shape):
     problem = make_problem(op, **(SAME | shape), search="exhaustive", implementation="cudnn")
     candidates = Candidates(problem)
-    first_of_form = {plan.rewrites: plan for plan in reversed(candidates.to_time(None))}
+    first_of_form = {plan.rewrites: plan for plan in reversed(shortlist.to_time(candidates, None))}
     rewritten = [form for form in forms.ranked(problem) if form and form in first_of_form][:3]
     assert rewritten
     for form in rewritten:
@@ -95,7 +95,8 @@ def test_matrix_products(op):
     problem = make_problem(op.replace("wide", "wgrad"), (20, 24), 1, channels=(24, 40), wide=op == "wide")
     candidates = Candidates(problem)
     assert_right(
-        problem, candidates.built(next(p for p in candidates.to_time(None) if p.route == "cudnn_matmul"))
+        problem,
+        candidates.built(next(p for p in shortlist.to_time(candidates, None) if p.route == "cudnn_matmul")),
     )
 
 

@@ -28,7 +28,7 @@ class Axis(NamedTuple):
         return max(0, (self.size + self.before + self.after - self.extent) // self.stride + 1)
 
     def balanced(self) -> "Axis":
-        """The same axis, with `after` as near to `before` as the stride allows: symmetry gets more engines."""
+        """The same axis, with `after` as near to `before` as the stride allows, for more engines."""
         least = (self.output - 1) * self.stride + self.extent - self.size - self.before
         return self._replace(after=min(max(self.before, 0, least), least + self.stride - 1))
 

@@ -134,7 +134,7 @@ class BackwardReduce(_Backward):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BackwardApply(_Backward):
-    """(dy, x, vectors, sums, [mask]) -> g * gain + mask * (offset + d * slope), the two being weighted sums."""
+    """(dy, x, vectors, sums, [mask]) -> g * gain + mask * (offset + d * slope), from the sums."""
 
     name = "norm_backward_apply"
     masked: bool = False

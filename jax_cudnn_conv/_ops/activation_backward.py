@@ -14,7 +14,7 @@ from .._primitives.passes import run_pass
 
 
 def through_activation(activation: Activation, kept: Array | None, dy: Array) -> Array:
-    """`kept` is the activation's output if that gives its slope, its input if not, and None for the identity."""
+    """`kept` is the output if that gives the slope, the input if not, and None for the identity."""
     if kept is None:
         return dy
     gradient = activation.gradient_from_output if activation.output_gives_slope else activation.gradient
@@ -43,5 +43,5 @@ def through_activation_and_bias(
     unchanged = jnp.broadcast_to(
         np.array([[0], [1], [0]], wide), (3, dy.shape[-1])
     )  # Center, gain and shift.
-    sums, *g = run_pass(step, dy, dy if kept is None else kept, unchanged)
-    return g[0] if g else dy, sums[0]
+    sums, *written = run_pass(step, dy, dy if kept is None else kept, unchanged)
+    return written[0] if written else dy, sums[0]

@@ -24,7 +24,7 @@ from .conv_arguments import Layout, Window
 
 
 def make_pass(op: str, geometry: Geometry, precision: Any, implementation: str | None = None) -> ConvPass:
-    """Reads the options and the precision now: a backward rule is traced later, outside their `with` blocks."""
+    """Reads options and precision now: a backward rule is traced later, outside their `with` blocks."""
     options = current_options(implementation)
     return ConvPass(op=op, geometry=geometry, precision=arguments.precision(precision), options=options)
 

@@ -26,8 +26,8 @@ class Layout:
             )
         if data.ndim not in (rank + 1, rank + 2):
             raise ValueError(
-                f"{name} must have {rank + 2} dimensions to fit {kernel_name}, or {rank + 1} without a batch, "
-                f"got shape {data.shape}"
+                f"{name} must have {rank + 2} dimensions to fit {kernel_name}, or {rank + 1} without a "
+                f"batch, got shape {data.shape}"
             )
         return cls(rank, bool(channels_first), data.ndim == rank + 2)
 
@@ -141,8 +141,8 @@ class Window:
     def _lengthened(self, axis: Axis, output: int, extra: int) -> Axis:
         if extra >= max(axis.stride, axis.dilation):
             raise ValueError(
-                f"output_padding must be less than max(stride, dilation) = {max(axis.stride, axis.dilation)}, "
-                f"got {extra}"
+                "output_padding must be less than max(stride, dilation) = "
+                f"{max(axis.stride, axis.dilation)}, got {extra}"
             )
         covered = (output - 1) * axis.stride + axis.extent
         same = self.padding in ("SAME", "SAME_LOWER")

@@ -3,7 +3,9 @@
 import dataclasses
 import math
 from collections.abc import Hashable, Sequence
+from typing import Any
 
+import jax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -16,6 +18,18 @@ from .batch_norm import Normalised, normalise, with_statistics
 from .conv import checked_residual, data_and_kernel, forward_geometry, fused_pass, make_pass
 from .conv_arguments import Window
 from .norm_arguments import Norm, Vectors, checked_mask, checked_norm, checked_vectors
+
+_LEAST_RECOMPUTED = 2**25
+
+
+def _cheaper_to_recompute(x: Array, kernel: Array, rows: int) -> bool:
+    """Whether the convolution makes a large result from next to nothing, as a U-Net's first one does."""
+    outputs = rows * kernel.shape[-1]
+    return outputs >= max(_LEAST_RECOMPUTED, 16 * x.size) and math.prod(kernel.shape[:-1]) <= 32
+
+
+def _all_but_convolutions(primitive: Any, *_: Any, step: Any = None, **__: Any) -> bool:
+    return not isinstance(step, ConvPass)
 
 
 def _fastest_route(
@@ -37,6 +51,12 @@ def _fastest_route(
     if gram.applies(step, norm, x.dtype, mask) and gram.pays_off(rows, *kernel.shape[-2:]):
         y, moments = gram.conv_batch_norm(step, norm, x, kernel, vectors, residual)
         return with_statistics(y, vectors, moments)
+    if _cheaper_to_recompute(x, kernel, rows) and not norm.inplace:
+
+        def plain(x: Array, kernel: Array, *operands: Any) -> Normalised:
+            return normalise(dataclasses.replace(norm, owns_x=True), run_pass(step, x, kernel)[0], *operands)
+
+        return jax.checkpoint(plain, policy=_all_but_convolutions)(x, kernel, vectors, residual, mask)
     own_statistics = mask is None and vectors.mean is None and norm.options.implementation != "cudnn"
     z, *found = run_pass(dataclasses.replace(step, epilogue=Epilogue(moments=own_statistics)), x, kernel)
     return normalise(dataclasses.replace(norm, owns_x=True), z, vectors, residual, mask, *found)

@@ -86,8 +86,8 @@ def normalise_on_cudnn(
     plain = norm.options.forward_mode
     x, residual, scale, bias, mean, var = align([False] * 6, [x, residual, *vectors])
     if mean is not None:
-        operands = (norm, x, mean, lax.rsqrt(var + norm.eps), scale, bias)
-        y = _given_forward(*operands)[0] if plain else _given(*operands)
+        given = (norm, x, mean, lax.rsqrt(var + norm.eps), scale, bias)
+        y = _given_forward(*given)[0] if plain else _given(*given)
         return _finish(norm, y, residual, scale.dtype), None
     operands = (norm, x, scale, bias, residual if _fusible(norm) else None)
     y, mean, inverse = _training_forward(*operands)[0] if plain else _training(*operands)

@@ -79,7 +79,7 @@ def align(is_data: Sequence[bool], values: Sequence[Any]) -> list[Any]:
 
 
 def batch_locally(rule: Callable[..., Any], operands: Sequence[Array], dims: Sequence[Any]) -> Any:
-    """Applies a vmap rule. Where explicit axes split the mapped axis, each device does so to its own members."""
+    """Applies a vmap rule. Where explicit axes split the mapped axis, each device takes its own members."""
     sharding, dim = next((jax.typeof(v).sharding, dim) for v, dim in zip(operands, dims) if dim is not None)
     if not (members := sharding.spec[dim]):
         return rule(operands, dims)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 
 from .._core.errors import UnsupportedError, logger
-from . import cache, native, search, trials
+from . import cache, native, search, shortlist, trials
 from .candidates import Candidates
 from .plan import Plan
 from .problem import Problem
@@ -55,7 +55,7 @@ def _by_timing(candidates: Candidates, gpu: native.Gpu) -> Choice:
     problem = candidates.problem
     if plan := cache.load(problem, gpu):
         return Choice(plan, "timed, from the cache")
-    plans = candidates.to_time(_unfused(problem).plan if problem.step.epilogue else None)
+    plans = shortlist.to_time(candidates, _unfused(problem).plan if problem.step.epilogue else None)
     with _one_search_at_a_time, concurrent.futures.ThreadPoolExecutor(1) as fresh_thread:
         start = time.monotonic()
         try:
@@ -76,7 +76,7 @@ def _by_timing(candidates: Candidates, gpu: native.Gpu) -> Choice:
 
 
 def _untimed(candidates: Candidates, gpu: native.Gpu) -> Choice:
-    """A fused engine takes a second to build. Knowing it from the cache lets a later process build all at once."""
+    """A fused engine is slow to build. A later process that knows it can build many at once."""
     problem = candidates.problem
     if plan := cache.load(problem, gpu):
         return Choice(plan, "by rule, from the cache")
@@ -91,7 +91,7 @@ def choose(problem: Problem) -> Choice:
     candidates, gpu, options = Candidates(problem), native.gpu(), problem.options
     # The processes of one job must compile the same program, so neither timing nor a cache may decide.
     fixed = options.search == "heuristic" or options.deterministic or jax.distributed.is_initialized()
-    if gpu and not fixed and candidates.worth_timing():
+    if gpu and not fixed and shortlist.worth_timing(candidates):
         return _by_timing(candidates, gpu)
     if problem.step.epilogue.moments and not candidates.own_kernel():
         return _unfused(problem)

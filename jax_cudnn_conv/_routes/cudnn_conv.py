@@ -12,13 +12,13 @@ from .._core.errors import UnsupportedError
 from .._core.geometry import Axis, Shape
 from .._core.passes import is_half
 from . import blocklist, cudnn_graph, native
-from .cudnn_graph import GraphWriter, listed
+from .cudnn_graph import GraphWriter, Step, listed
 from .problem import Problem
 from .route import Route
 
 
 def _dims(problem: Problem, role: str) -> Shape:
-    """cuDNN has no 1D convolution, and wants a kernel's output channels first."""
+    """cuDNN has no 1D convolution. It wants a kernel's output channels first, and ignores other strides."""
     shape = problem.shape(role)
     first, *spatial, last = (shape[-1], *shape[:-1]) if role == "w" else shape
     return (first, *[1] * (2 - len(spatial)), *spatial, last)
@@ -36,11 +36,18 @@ def graph(problem: Problem) -> str:
     writer = GraphWriter(dtype, *blocklist.ruled_out(problem, native.gpu()))
     a_dims, b_dims, out_dims = (_dims(problem, role) for role in ROLES[problem.op])
     a, b = writer.input(a_dims, dtype), writer.input(b_dims, dtype)
+    per_channel = (*[1] * (len(out_dims) - 1), out_dims[-1])
+    addends = [writer.input(per_channel if v.ndim == 1 else out_dims, v.dtype) for v in problem.operands[2:]]
+    out = writer.buffer(out_dims, problem.results[0].dtype)
+
     _, _, strides, before, after, dilation = zip(*axes)
-    window = [listed(values) for values in (before, after, strides, dilation)]
-    out = writer.product(problem, (problem.op, [b], window), a, out_dims)
+    steps: list[Step] = [(problem.op, [b], [listed(values) for values in (before, after, strides, dilation)])]
+    # cuDNN's precompiled engines want the residual before the bias.
+    steps += [("add", [addend], []) for addend in reversed(addends)]
+    if epilogue.activation:
+        steps.append((epilogue.activation.name, [], [epilogue.activation.alpha]))
+    writer.chain(a, steps, out)
     if epilogue.moments:
-        per_channel = (*[1] * (len(out_dims) - 1), out_dims[-1])
         for values in (out, writer.node("multiply", [out, out], [], writer.virtual(out))):
             writer.node("sum", [values], [], writer.buffer(per_channel, np.float32))
     return str(writer)

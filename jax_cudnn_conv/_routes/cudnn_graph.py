@@ -17,7 +17,6 @@ from .._core.errors import UnsupportedError
 from .._core.geometry import Shape
 from .._core.passes import accumulator_type
 from . import native
-from .problem import Problem
 
 # Without a device no engine can be asked what it needs. The handler takes the first that fits this.
 _WORKSPACE_WITHOUT_A_DEVICE = 256 * 2**20
@@ -34,8 +33,12 @@ class Tensor(NamedTuple):
     in_order: bool = False  # cuDNN gets the dimensions as they are, rather than with the last one second.
 
     def __str__(self) -> str:
-        strides = [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
-        dims, strides = (v if self.in_order else [v[0], v[-1], *v[1:-1]] for v in (self.shape, strides))
+        last = len(self.shape) - 1
+        order = range(last + 1) if self.in_order else [0, last, *range(1, last)]
+        dims, strides = (
+            [self.shape[axis] for axis in order],
+            [math.prod(self.shape[axis + 1 :]) for axis in order],
+        )
         return f"{self.number} {np.dtype(self.dtype)} {listed(dims)} {listed(strides)}"
 
 
@@ -77,22 +80,6 @@ class GraphWriter:
         """Nodes that each take the last one's output as their first input, ending in `out`."""
         for i, (op, others, parameters) in enumerate(steps, 1):
             first = self.node(op, [first, *others], parameters, out if i == len(steps) else self.virtual(out))
-
-    def product(
-        self, problem: Problem, first: Step, a: Tensor, shape: Shape, in_order: bool = False
-    ) -> Tensor:
-        """A convolution or a matrix product of `a`, then the problem's pointwise epilogue."""
-        epilogue, per_channel = problem.step.epilogue, (*[1] * (len(shape) - 1), shape[-1])
-        addends = [
-            self.input(per_channel if v.ndim == 1 else shape, v.dtype, in_order) for v in problem.operands[2:]
-        ]
-        # cuDNN's precompiled engines want the residual before the bias.
-        steps: list[Step] = [first, *(("add", [addend], []) for addend in reversed(addends))]
-        if epilogue.activation:
-            steps.append((epilogue.activation.name, [], [epilogue.activation.alpha]))
-        out = self.buffer(shape, problem.results[0].dtype, in_order)
-        self.chain(a, steps, out)
-        return out
 
     def __str__(self) -> str:
         return "\n".join(self._lines)

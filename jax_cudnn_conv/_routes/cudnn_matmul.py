@@ -17,7 +17,7 @@ _LEAST_CHUNK = 256
 
 def applies(problem: Problem) -> bool:
     geometry = problem.geometry
-    return geometry.is_pointwise and max(geometry.strides) == 1 and not problem.step.epilogue.moments
+    return geometry.is_pointwise and max(geometry.strides) == 1 and not problem.step.epilogue
 
 
 def _pixels(problem: Problem) -> int:
@@ -35,7 +35,7 @@ def _chunks(problem: Problem) -> int:
 
 def graph(problem: Problem) -> str:
     if not applies(problem):
-        raise UnsupportedError("only a 1x1 convolution is a matrix product")
+        raise UnsupportedError("only a bare 1x1 convolution is a matrix product")
     chunks = _chunks(problem)
     rows, ins, outs = _pixels(problem) // chunks, problem.channels_in, problem.channels_out
     x, w, y = ((chunks, *matrix) for matrix in ((rows, ins), (ins, outs), (rows, outs)))
@@ -44,7 +44,7 @@ def graph(problem: Problem) -> str:
     # A matrix that is not in order is read transposed.
     left = writer.input(a, problem.dtype, in_order=problem.op != "wgrad")
     right = writer.input(b, problem.dtype, in_order=problem.op != "dgrad")
-    writer.product(problem, ("matmul", [right], []), left, out, in_order=True)
+    writer.node("matmul", [left, right], [], writer.buffer(out, problem.results[0].dtype, in_order=True))
     return str(writer)
 
 

@@ -43,9 +43,7 @@ def _pixel_blocks(problem: Problem) -> Iterator[PixelBlocks]:
     geometry = problem.geometry
     *leading, stride = geometry.strides
     ones = (1,) * len(leading)
-    # A strided dgrad is several small products, which one full tile does not yet keep busy.
-    thin_phases = problem.op == "dgrad" and stride > 1 and problem.channels_in == FULL_TILE
-    narrow = min(problem.group_channels) < FULL_TILE or thin_phases
+    narrow = min(problem.group_channels) < FULL_TILE
     folds = [2**i for i in range(_MOST_FOLDED_PIXELS.bit_length()) if 2**i <= geometry.output_size[-1]]
     for fold in folds if narrow else [1]:
         outputs = (*ones, fold)

@@ -34,9 +34,9 @@ _extension = _load()
 def extension() -> Any:
     if isinstance(_extension, ImportError):
         raise UnsupportedError(
-            f"jax_cudnn_conv in {Path(__file__).parents[1]} has no compiled extension ({_extension}). A source "
-            "checkout hides an installed package: run from another folder, or install with `pip install -e .`. "
-            "implementation='xla' runs without the extension."
+            f"jax_cudnn_conv in {Path(__file__).parents[1]} has no compiled extension ({_extension}). "
+            "A source checkout hides an installed package: run from another folder, or install with "
+            "`pip install -e .`. implementation='xla' runs without the extension."
         )
     return _extension
 

@@ -16,7 +16,6 @@ _ACCESS_BYTES = 16
 _MOST_LANES = 32
 _ROWS_IN_FLIGHT = 4
 _FLAGS = ("masked", "residual", "inplace", "gives_gradient")
-_WAVES = 1
 
 
 def _pixels_per_row(pixels: int, channels: int, itemsize: int) -> int:
@@ -35,7 +34,7 @@ def route(step: Pass, *operands: Any) -> Route:
     access_bytes = itemsize if flags["masked"] and operands[-1].shape == data.shape else _ACCESS_BYTES
     tiling = Tiling.of(channels * pixels_per_row, itemsize, access_bytes, _MOST_LANES)
     tiles = ceil_div(pixels // pixels_per_row, tiling.block_rows * _ROWS_IN_FLIGHT)
-    blocks = min(tiles, tiling.blocks_in(_WAVES))
+    blocks = min(tiles, tiling.blocks_in(1))
 
     workspace, aliases = None, {}
     if results[0].kind == "data":

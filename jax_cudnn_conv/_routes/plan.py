@@ -15,7 +15,7 @@ from .problem import Problem
 from .rewrites import AsFprop, ExplicitPadding, MergeGroups, PadChannels, RepeatChannels, Rewrite
 from .route import Route
 
-_REWRITES = {
+_REWRITES: dict[str, Any] = {
     kind.name: kind
     for kind in (AsFprop, ExplicitPadding, MergeGroups, PadChannels, PixelBlocks, RepeatChannels)
 }

@@ -55,7 +55,7 @@ class Rewrite(abc.ABC):
         return jax.linear_transpose(functools.partial(self.mapped, problem, role), source)(value)[0]
 
     def run(self, problem: Problem, run_inner: Runner, *operands: Array) -> Sequence[Array]:
-        *sources, target = ROLES[problem.op]
+        sources, target = ROLES[problem.op][:2], ROLES[problem.op][2]
         inward = (
             (self.transposed if role == "y" else self.mapped)(problem, role, v)
             for role, v in zip(sources, operands)

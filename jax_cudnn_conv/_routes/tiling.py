@@ -1,4 +1,4 @@
-"""How our kernels' threads cover a matrix whose columns are channels. See `Tiling` in cpp/kernels/launch.h."""
+"""How our kernels' threads cover a matrix whose columns are channels: `Tiling` in cpp/kernels/launch.h."""
 
 from typing import Any, NamedTuple
 

@@ -48,11 +48,14 @@ def _digest(out: Array, *moments: Array) -> Array:
     return jnp.concatenate([sums, *(rows[1:].ravel().astype(np.float32) for rows in moments)])
 
 
-def _compile(function: Callable[..., Any], operands: Sequence[Any], x64: bool = False) -> Any:
+def _compile(
+    function: Callable[..., Any], operands: Sequence[Any], x64: bool = False, tune: bool = False
+) -> Any:
     with jax.enable_x64(x64), jax.default_device(native.cuda_device()):
         lowered = jax.jit(function).lower(*(jax.ShapeDtypeStruct(o.shape, o.dtype) for o in operands))
         # A CUDA graph would be recorded anew for each run's buffers, and may reorder the clocks.
-        return lowered.compile({"xla_gpu_enable_command_buffer": ""})
+        options: dict[str, Any] = {"xla_gpu_enable_command_buffer": ""}
+        return lowered.compile(options if tune else options | {"xla_gpu_autotune_level": 0})
 
 
 def _clock(delay: int, *after: Array) -> Array:
@@ -106,7 +109,7 @@ class Bench:
             raise MemoryShortError
         try:
             timed = functools.partial(_between_clocks, route_of(plan, problem).run)
-            return plan, self._compile(timed, problem.operands)
+            return plan, self._compile(timed, problem.operands, tune=plan.route == "xla")
         except jax.errors.JaxRuntimeError as error:
             logger.info("%s: %s does not compile: %s", problem, plan, error)
             return None
