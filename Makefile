@@ -19,7 +19,7 @@ demo: $(SETUP)
 	$(PYTHON) -m examples.demo $(ARGS)
 
 test: $(SETUP)
-	$(PYTHON) -m pytest -n logical --maxprocesses 8 $(ARGS)
+	$(PYTHON) -m pytest -n logical --dist worksteal --maxprocesses 8 $(ARGS)
 
 bench: $(SETUP)
 	$(PYTHON) -m benchmarks $(ARGS)

@@ -44,7 +44,7 @@ DEFAULT_CONTENDERS = {
     "compile": ("heuristic", "jcc", "exhaustive"),
 }
 WARM_SETS = ("dense", "transposed", "depthwise", "norm", "networks")
-WARM_CONTENDERS = ("jcc", "layers", "accelerate")
+WARM_CONTENDERS = ("jcc",)
 START_SECONDS = 8
 
 

@@ -168,6 +168,11 @@ def test_tensor_cores_follow_the_precision(machine):
     assert machine.choose(dtype="bfloat16", precision="highest", search="exhaustive").plan.engine == "eng2"
 
 
+def test_a_1x1_convolution_is_a_matrix_product_unless_that_could_use_tf32_unasked(machine):
+    assert machine.choose(kernel=1, search="heuristic").plan.route == "cudnn_matmul"
+    assert machine.choose(kernel=1, search="heuristic", precision="highest").plan.route == "cudnn"
+
+
 def test_blocked_engines_are_never_used(machine):
     assert machine.choose(blocked_engines=["eng2", 1]).plan.engine == "eng4"
 

@@ -5,6 +5,7 @@ Run as a script, this file calls one of its own functions, so that memory limits
 
 import gc
 import hashlib
+import json
 import os
 import subprocess
 import sys
@@ -196,6 +197,30 @@ def test_a_cuda_graph_replays_on_new_data(implementation, groups):
         dy = problem.cotangent(arrays)
         kept = kept * (seed < 4) + [captured(arrays, dy)]
         problem.compare(kept[-1], arrays, dy)
+
+
+def start_with_caches():
+    """Prints what a step that is large enough to tune gave, and what it took from the caches."""
+    events = []
+    jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+    step, parameters = training(batch=64, side=64)
+    total = sum(float(np.abs(p).sum()) for p in jax.device_get(step(parameters)))
+    entries = Path(os.environ["JAX_CUDNN_CONV_CACHE_DIR"]).iterdir()
+    written = sorted(entry.stat().st_mtime_ns for entry in entries)
+    print(json.dumps([total, written, events.count("/jax/compilation_cache/cache_misses")]))
+
+
+@pytest.mark.gpu
+def test_a_second_process_neither_times_nor_compiles(tmp_path):
+    caches = {
+        "JAX_CUDNN_CONV_CACHE_DIR": str(tmp_path / "plans"),
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "programs"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    first, second = (json.loads(in_a_fresh_process(start_with_caches, **caches)) for _ in range(2))
+    assert second[0] == pytest.approx(first[0], rel=1e-3)
+    assert second[1] == first[1] != []
+    assert second[2] == 0 < first[2]
 
 
 if __name__ == "__main__":

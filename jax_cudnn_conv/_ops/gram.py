@@ -55,9 +55,9 @@ def _product(
     return run_pass(fused, x, matrix.reshape(*step.geometry.kernel_size, *matrix.shape), bias, residual)[0]
 
 
-def _small_product(step: ConvPass, a: Array, b: Array, precision: lax.Precision) -> Array:
+def _small_product(step: ConvPass, a: Array, b: Array) -> Array:
     """a @ b as a convolution, since XLA would spend seconds of compiling on tuning each shape of product."""
-    step = dataclasses.replace(step, geometry=Geometry.of([Axis(len(a))]), precision=precision)
+    step = dataclasses.replace(step, geometry=Geometry.of([Axis(len(a))]))
     return _product(step, a[None], b)[0]
 
 
@@ -72,7 +72,9 @@ def _forward(
     rows = max(1, math.prod(x.shape[:-1]))
     count, x_mean, _ = run_pass(Statistics(options=norm.options), x)[0]
     covariance = _outer_sum(step, x, x) / rows - jnp.outer(x_mean, x_mean)
-    cov_w = _small_product(step, covariance, w, lax.Precision.HIGHEST)
+    # Correlated channels need more of the covariance's bits than TF32 keeps, so it goes in as two terms.
+    leading = lax.reduce_precision(covariance, exponent_bits=8, mantissa_bits=10)
+    cov_w = _small_product(step, jnp.concatenate([leading, covariance - leading], 1), jnp.concatenate([w, w]))
     mean = (x_mean[:, None] * w).sum(0)
     # A variance below the rounding error of mean² is noise, and its inverse could overflow float16.
     var = jnp.maximum((cov_w * w).sum(0), jnp.finfo(w.dtype).eps * mean * mean)
@@ -103,7 +105,7 @@ def _backward(step: ConvPass, norm: Norm, saved: Any, cotangents: Any) -> tuple[
     cross = _outer_sum(step, x, g) - jnp.outer(x_mean, dbias)
     dscale = inverse * (w * cross).sum(0)
     twice_dvar = -scale * inverse * inverse * dscale
-    through_variance = _small_product(step, w * (twice_dvar / rows), w.T, step.precision).astype(x.dtype)
+    through_variance = _small_product(step, w * (twice_dvar / rows), w.T).astype(x.dtype)
     shift = -(folded * dbias).sum(1) / rows - (x_mean[:, None] * through_variance).sum(0)
     dx = _product(step, g, folded.T, residual=_product(step, x, through_variance, shift))
     return (

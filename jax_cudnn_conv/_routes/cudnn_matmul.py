@@ -17,6 +17,8 @@ _LEAST_CHUNK = 256
 
 def applies(problem: Problem) -> bool:
     geometry = problem.geometry
+    if problem.exact:  # Nothing in a matmul graph asks for float32 rather than TF32.
+        return False
     return geometry.is_pointwise and max(geometry.strides) == 1 and not problem.step.epilogue
 
 
@@ -35,7 +37,7 @@ def _chunks(problem: Problem) -> int:
 
 def graph(problem: Problem) -> str:
     if not applies(problem):
-        raise UnsupportedError("only a bare 1x1 convolution is a matrix product")
+        raise UnsupportedError("only a bare 1x1 convolution, short of the highest precision, is a product")
     chunks = _chunks(problem)
     rows, ins, outs = _pixels(problem) // chunks, problem.channels_in, problem.channels_out
     x, w, y = ((chunks, *matrix) for matrix in ((rows, ins), (ins, outs), (rows, outs)))
