@@ -48,7 +48,7 @@ def _unfused(problem: Problem) -> Choice:
 def _time(candidates: Candidates, plans: list[Plan]) -> tuple[Plan, float] | None:
     problem = candidates.problem
     bench = trials.Bench(problem, candidates.built)
-    return search.fastest(str(problem), plans, bench.prepare, search.BUDGET_SECONDS[problem.options.search])
+    return search.fastest(str(problem), plans, bench.prepare, shortlist.budget_seconds(problem))
 
 
 def _by_timing(candidates: Candidates, gpu: native.Gpu) -> Choice:

@@ -10,7 +10,6 @@ import numpy as np
 from .._core.errors import logger
 from .plan import Plan
 
-BUDGET_SECONDS = {"auto": 4.0, "exhaustive": 5.0}
 BATCH = 16  # Candidates that are compiled side by side.
 _ROUNDS = 5
 _DROP_BEYOND = 1.5  # Times the best, after two rounds.

@@ -17,7 +17,14 @@ _LEAST_FUSED_SECONDS = 8e-5  # Fused engines differ by a tenth or so, and each i
 _HOPELESS = {"auto": 2.5, "exhaustive": 8}  # Times the best form's estimate.
 _PROMISING = 1.5
 _AUTO_FORMS = 4
-_MOST_XLA_TAPS = 125  # XLA tunes over every engine, and with large kernels some take minutes.
+# With a larger kernel candidates are slow to compile, and some of those that XLA would try take minutes.
+_MOST_ORDINARY_TAPS = 125
+
+
+def budget_seconds(problem: Problem) -> float:
+    if problem.geometry.taps > _MOST_ORDINARY_TAPS:
+        return 1.5
+    return 8.0 if problem.options.search == "exhaustive" else 4.0
 
 
 def _heuristic_misses(problem: Problem, estimates: dict[Form, float]) -> bool:
@@ -85,6 +92,6 @@ def to_time(candidates: Candidates, unfused: Plan | None) -> list[Plan]:
     lists = [[unfused], *_fused(candidates, ranked)] if unfused else _bare(candidates, ranked)
     # XLA tunes each convolution itself, over the same engines, for a second or more.
     xla = search == "exhaustive" and not candidates.forced
-    if xla and () in ranked and problem.geometry.taps <= _MOST_XLA_TAPS:
+    if xla and () in ranked and problem.geometry.taps <= _MOST_ORDINARY_TAPS:
         lists.append([Plan("xla")])
     return _in_turns([candidates.own_kernel(), *lists])
