@@ -28,7 +28,7 @@ lint: $(SETUP)
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m mypy
-	$(PYTHON) -c "import clang_format; clang_format.clang_format()" --dry-run --Werror $(NATIVE)
+	$(PYTHON) -c "import clang_format; clang_format.clang_format()" --dry-run --Werror $(NATIVE) tests/*.cu
 
 check-install:
 	.ci/check-install $(ARGS)

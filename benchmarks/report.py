@@ -46,7 +46,8 @@ def draw_chart(machine: Row, rows: Sequence[Row]) -> Figure:
     }
     figure = Figure(figsize=(11, 4.6), layout="constrained")
     legend = {}
-    for axes, (title, groups) in zip(figure.subplots(1, 2), panels.items()):
+    for axes, (title, panel) in zip(figure.subplots(1, 2), panels.items()):
+        groups = {name: group for name, group in panel.items() if tables.speedups(group, "jcc")}
         for position, group in enumerate(groups.values()):
             gains = {who: each for who in BARS if (each := tables.speedups(group, who))}
             for index, (who, each) in enumerate(gains.items()):
@@ -60,7 +61,7 @@ def draw_chart(machine: Row, rows: Sequence[Row]) -> Figure:
         axes.set_yticks(range(len(groups)), list(groups))
         axes.invert_yaxis()
         axes.margins(x=0.1)
-        axes.set(title=title, xlabel=f"speed / fastest peer's, on {machine.get('device')}")
+        axes.set(title=title, xlabel=f"speed / fastest peer shown, on {machine.get('device')}")
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=4, frameon=False)
     return figure

@@ -54,6 +54,11 @@ def speedup(entry: Entry, contender: str, peers: Sequence[str] = PEERS) -> float
     return ratio(fastest, value(entry, contender))
 
 
+def against_all(entry: Entry, contender: str) -> float | None:
+    """Against the fastest peer, if there was more than one to choose from."""
+    return speedup(entry, contender) if sum(bool(value(entry, peer)) for peer in PEERS) > 1 else None
+
+
 def speedups(cases: Iterable[Entry], contender: str, peers: Sequence[str] = PEERS) -> list[float]:
     return [gain for entry in cases if (gain := speedup(entry, contender, peers))]
 
@@ -102,7 +107,7 @@ def operator_table(rows: Sequence[Row], set_name: str) -> str:
                 "floor": _number(_floor(entry)),
                 "ours / floor": _times(ratio(value(entry, "jcc"), _floor(entry))),
                 "vs XLA": _times(speedup(entry, "jcc", ["xla"])),
-                "vs fastest peer": _times(speedup(entry, "jcc")),
+                "vs fastest peer": _times(against_all(entry, "jcc")),
             }
             for name, entry in entries(rows, set_name).items()
         ]
@@ -118,15 +123,16 @@ def operator_summary(rows: Sequence[Row], contenders: Sequence[str]) -> str:
         cases = entries(rows, set_name).values()
         for who in contenders:
             if gains := speedups(cases, who):
+                hardest = [gain for entry in cases if (gain := against_all(entry, who))]
                 lines.append(
                     {
                         "geometric mean": set_name if who == "jcc" else f"{set_name}, {LABELS.get(who, who)}",
                         "cases": str(len(gains)) + f" of {len(cases)}" * (len(gains) < len(cases)),
                         "vs XLA": summary(geometric_mean, speedups(cases, who, ["xla"])),
                         "vs PyTorch": summary(geometric_mean, speedups(cases, who, ["torch"])),
-                        "vs fastest peer": summary(geometric_mean, gains),
+                        "vs fastest peer": summary(geometric_mean, hardest),
                         "worst vs XLA": summary(min, speedups(cases, who, ["xla"])),
-                        "worst vs fastest peer": summary(min, gains),
+                        "worst vs fastest peer": summary(min, hardest),
                     }
                 )
     return _markdown(lines)
@@ -140,7 +146,7 @@ def network_summary(rows: Sequence[Row]) -> str:
                 "ours": _cell(entry, "jcc"),
                 **{NETWORK_LABELS[who]: _cell(entry, who) for who in PEERS},
                 "vs Flax": _times(speedup(entry, "jcc", ["xla"])),
-                "vs fastest peer": _times(speedup(entry, "jcc")),
+                "vs fastest peer": _times(against_all(entry, "jcc")),
             }
             for name, entry in entries(rows, "networks").items()
         ]
@@ -156,7 +162,7 @@ def network_table(rows: Sequence[Row]) -> str:
                 "step (ms)": _cell(entry, who),
                 "floor (ms)": _number(_floor(entry)),
                 "vs Flax": _times(speedup(entry, who, ["xla"])),
-                "vs fastest peer": _times(speedup(entry, who)),
+                "vs fastest peer": _times(against_all(entry, who)),
                 "temporaries (GiB)": _number(value(entry, who, "gib")),
                 "first result (s)": _number(value(entry, who, "first_s")),
                 "warm cache (s)": _number(value(entry, who, "warm_first_s")),

@@ -136,6 +136,14 @@ def test_rewrites_are_candidates(machine):
     assert isinstance(machine.choose(STEM, batch=64).plan.rewrites[0], PixelBlocks)
 
 
+def test_a_large_stride_is_tried_as_space_to_depth_though_the_model_prefers_none(machine):
+    machine.choose(
+        op="fprop", size=(128, 128), kernel=32, stride=16, padding=(8, 8), channels=(32, 128), batch=1
+    )
+    assert machine.timed[0].rewrites == ()
+    assert (PixelBlocks((16, 16), (1, 1)),) in {plan.rewrites for plan in machine.timed}
+
+
 @pytest.mark.parametrize("fused", [True, False])
 def test_an_epilogue_is_fused_only_if_that_is_faster(machine, fused):
     machine.seconds = lambda plan: 1e-5 if plan.fused == fused else 1e-4

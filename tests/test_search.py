@@ -49,6 +49,10 @@ def test_a_hopeless_candidate_is_dropped_early():
     assert race.runs[0] > race.runs[1] > race.runs[2] == 2
 
 
+def test_a_slow_first_candidate_does_not_end_the_search():
+    assert Race((0.06, RIGHT), (1e-3, RIGHT)).winner() == "eng1"
+
+
 def test_the_budget_ends_the_search():
     race = Race((1e-3, RIGHT), *[(0.4, RIGHT)] * 30, (1e-5, RIGHT))
     assert race.winner(budget=2) == "eng0"

@@ -15,6 +15,7 @@ _ROUNDS = 5
 _DROP_BEYOND = 1.5  # Times the best, after two rounds.
 _TOO_SLOW_TO_REPEAT = 0.05
 _WORST_CASE = 100  # A run cannot be stopped, so the budget must have room for a candidate this much slower.
+_MOST_RESERVED = 1.0  # Seconds of such room. Or a slow first candidate would end the search, and win.
 _MARGIN = 0.98  # A later candidate must beat an earlier one by more than noise.
 _TOLERANCE = 0.05
 _PROGRESS_SECONDS = 5.0
@@ -55,17 +56,18 @@ def fastest(
     def best() -> float:
         return min(times.values(), default=0.0)
 
+    def out_of_time() -> bool:
+        return bool(times) and clock() + min(_WORST_CASE * best(), _MOST_RESERVED) > deadline
+
     for start in range(0, len(plans), BATCH):
-        if times and clock() + _WORST_CASE * best() > deadline:
+        if out_of_time():
             break
         began = clock()
         trials, live = prepare(plans[start : start + BATCH]), []
-        if not times:
-            deadline = max(
-                deadline, clock() + min(clock() - began, budget / 2)
-            )  # Compiling was the dear part.
+        if not times:  # Compiling was the dear part, so what it made gets time to run.
+            deadline = max(deadline, clock() + min(clock() - began, budget / 2))
         for trial in trials:
-            if times and clock() + _WORST_CASE * best() > deadline:
+            if out_of_time():
                 break
             digests[trial.plan] = trial.digest()
             times[trial.plan] = trial.seconds()

@@ -14,7 +14,7 @@ from .rewrites import AsFprop
 # A shorter pass is mostly its launch, and a longer one takes too long to time.
 _LEAST_SECONDS, _MOST_SECONDS = 7.5e-6, 0.02
 _LEAST_FUSED_SECONDS = 8e-5  # Fused engines differ by a tenth or so, and each is slow to build.
-_HOPELESS = {"auto": 2.5, "exhaustive": 8}  # Times the best form's estimate.
+_UNLIKELY, _HOPELESS = 2.5, 8  # Times the best form's estimate.
 _PROMISING = 1.5
 _AUTO_FORMS = 4
 # With a larger kernel candidates are slow to compile, and some of those that XLA would try take minutes.
@@ -87,8 +87,13 @@ def to_time(candidates: Candidates, unfused: Plan | None) -> list[Plan]:
     """Likeliest first, since the budget may end the search. `unfused` is the best without the epilogue."""
     problem, search = candidates.problem, candidates.problem.options.search
     ranked = forms.ranked(problem.bare())
-    limit = _HOPELESS[search] * forms.estimate(problem, ranked[0])
-    ranked = [form for form in ranked if forms.estimate(problem, form) < limit]
+    slowdown = {form: forms.estimate(problem, form) / forms.estimate(problem, ranked[0]) for form in ranked}
+    # The model misses some things, such as too few outputs to fill the GPU, so the runner-up is tried too.
+    ranked = [
+        form
+        for rank, form in enumerate(ranked)
+        if slowdown[form] < (_HOPELESS if search == "exhaustive" or rank < 2 else _UNLIKELY)
+    ]
     lists = [[unfused], *_fused(candidates, ranked)] if unfused else _bare(candidates, ranked)
     # XLA tunes each convolution itself, over the same engines, for a second or more.
     xla = search == "exhaustive" and not candidates.forced

@@ -1,0 +1,141 @@
+// Launches our kernels on random shapes and tilings, for compute-sanitizer. Each array is an allocation of
+// exactly its size, so an overrun shows that XLA's pooled memory would hide.
+//
+// Usage: kernel_sweep ROUNDS [overrun]. The second argument plants a fault, which the sanitizer must report.
+#include <cstdio>
+#include <random>
+#include <vector>
+
+#include "kernels/depthwise.h"
+#include "kernels/norm.h"
+
+using namespace jcc;
+
+std::mt19937 generator(1);
+std::vector<void*> allocations;
+int launches = 0, failures = 0;
+
+int Between(int least, int most) { return least + generator() % (most - least + 1); }
+
+void* Allocate(size_t bytes) {
+  void* memory;
+  cudaMalloc(&memory, bytes ? bytes : 1);
+  cudaMemset(memory, 1, bytes);
+  allocations.push_back(memory);
+  return memory;
+}
+
+void Finish(cudaError_t status) {
+  if (status || (status = cudaDeviceSynchronize())) {
+    printf("error %s\n", cudaGetErrorString(status));
+    failures++;
+  }
+  launches++;
+}
+
+void LaunchNorm(DType type, int itemsize, int channels) {
+  enum { kNoMask, kMaskPerRow, kMaskPerElement };
+  const int mask = Between(kNoMask, kMaskPerElement), wide = kNormAccessBytes / itemsize;
+  const int accumulator = type == DType::kF64 ? 8 : 4;
+  int pixels_per_row = 1;
+  while (mask == kNoMask && channels * pixels_per_row % wide) pixels_per_row++;
+  NormArgs args{type};
+  args.channels = channels;
+  args.columns = channels * pixels_per_row;
+  args.rows = Between(1, 700);
+  const int width = args.columns % wide || mask == kMaskPerElement ? 1 : wide, vectors = args.columns / width;
+  args.tiling = {width, vectors <= 32 ? vectors : Between(11, 32), Between(1, 9)};
+  args.inplace = Between(0, 3) == 0;
+  args.activation = {ActivationKind(Between(0, 6)), .3};
+  const size_t elements = args.rows * args.columns;
+  args.x = Allocate(elements * itemsize);
+  args.dy = Allocate(elements * itemsize);
+  args.vectors = Allocate(5 * channels * accumulator);
+  args.sums = Allocate(2 * channels * accumulator);
+  args.residual = Between(0, 1) ? Allocate(elements * itemsize) : nullptr;
+  args.mask_per_row = mask == kMaskPerRow;
+  args.mask = mask ? static_cast<bool*>(Allocate(args.mask_per_row ? args.rows : elements)) : nullptr;
+  args.reduced = Allocate(3 * channels * accumulator);
+  args.workspace = Allocate(3 * args.tiling.blocks * args.columns * accumulator);
+  Finish(NormStatistics(0, args));
+  args.out = args.inplace ? const_cast<void*>(args.x) : Allocate(elements * itemsize);
+  Finish(NormApply(0, args));
+  Finish(NormBackwardApply(0, args));
+  args.out = args.residual ? Allocate(elements * itemsize) : nullptr;
+  args.reduced = Allocate(2 * channels * accumulator);
+  args.workspace = Allocate(2 * args.tiling.blocks * args.columns * accumulator);
+  Finish(NormBackwardReduce(0, args));
+}
+
+DepthwiseAxis RandomAxis(bool last) {
+  DepthwiseAxis axis;
+  do {
+    axis.input = Between(1, last ? 30 : 8);
+    axis.kernel = Between(1, last ? (Between(0, 5) ? 9 : 18) : 3);
+    axis.stride = Between(0, 1) ? 1 : Between(2, 4);
+    axis.dilation = Between(0, 2) ? 1 : Between(2, 4);
+    axis.before = Between(-2, 9);
+    const int span = axis.input + axis.before + Between(-2, 9) - axis.dilation * (axis.kernel - 1) - 1;
+    axis.output = span < 0 ? 0 : span / axis.stride + 1;
+  } while (!axis.output);
+  return axis;
+}
+
+void LaunchDepthwise(DType type, int itemsize, int channels) {
+  const int wide = kDepthwiseAccessBytes / itemsize, width = channels % wide ? 1 : wide,
+            vectors = channels / width;
+  DepthwiseArgs args{type};
+  args.tiling = {width, vectors <= 64 ? vectors : Between(22, 64), Between(1, 7)};
+  args.batch = Between(1, 2);
+  args.channels = channels;
+  size_t inputs = args.batch * channels, outputs = inputs, weights = channels;
+  const int rank = Between(1, 3);
+  for (int i = 0; i < 3; i++) {
+    args.axes[i] = i < 3 - rank ? DepthwiseAxis{1, 1, 1, 1, 0, 1} : RandomAxis(i == 2);
+    inputs *= args.axes[i].input;
+    outputs *= args.axes[i].output;
+    weights *= args.axes[i].kernel;
+  }
+  void *x = Allocate(inputs * itemsize), *y = Allocate(outputs * itemsize), *w = Allocate(weights * itemsize);
+  auto floats = [](size_t count) { return static_cast<float*>(Allocate(count * sizeof(float))); };
+  args.activation = {ActivationKind(Between(0, 6)), .3};
+  args.bias = Between(0, 1) ? floats(channels) : nullptr;
+  if (Between(0, 1)) {
+    args.moments = floats(3 * channels);
+    args.workspace = floats(3 * channels * args.tiling.blocks);
+  }
+  const bool residual = Between(0, 1);
+  args.a = x, args.b = w, args.out = y;
+  args.residual = residual ? Allocate(outputs * itemsize) : nullptr;
+  Finish(DepthwiseFprop(0, args));
+  args.a = y, args.out = x;
+  args.residual = residual ? Allocate(inputs * itemsize) : nullptr;
+  Finish(DepthwiseDgrad(0, args));
+  args.a = x, args.b = y, args.out = w;
+  args.parts = Between(1, 12);
+  args.workspace = floats(args.parts * weights);
+  Finish(DepthwiseWgrad(0, args));
+}
+
+void LaunchOverrun() {
+  NormArgs args{DType::kF32, {1, 1, 1}, 64, 1, 1};
+  args.x = Allocate(16);
+  args.reduced = Allocate(12);
+  args.workspace = Allocate(12);
+  Finish(NormStatistics(0, args));
+}
+
+int main(int argc, char** argv) {
+  if (argc < 2) return puts("usage: kernel_sweep ROUNDS [overrun]"), 2;
+  constexpr int kChannels[] = {1, 3, 4, 8, 20, 35, 64, 144, 264}, kItemsizes[] = {2, 2, 4, 8};
+  for (int round = atoi(argv[1]); round > 0; round--) {
+    const int type = Between(0, 3), channels = kChannels[Between(0, 8)];
+    LaunchNorm(DType(type), kItemsizes[type], channels);
+    if (DType(type) != DType::kF64) LaunchDepthwise(DType(type), kItemsizes[type], channels);
+    for (void* memory : allocations) cudaFree(memory);
+    allocations.clear();
+  }
+  if (argc > 2) LaunchOverrun();
+  printf("%d launches, %d errors\n", launches, failures);
+  return failures > 0;
+}
