@@ -270,3 +270,11 @@ def test_export_for_cuda_keeps_the_native_calls(name, route):
     with jcc.options(implementation=route, search="heuristic"):
         text = exported(with_gradients(ours), *args, platform="cuda").mlir_module()
     assert call_names(text) == call_names(cuda_text(with_gradients(ours), *args, implementation=route)) != []
+
+
+@pytest.mark.parametrize("operation", [jcc.conv, jcc.conv_transpose, jcc.conv_batch_norm, jcc.batch_norm])
+def test_vmap_over_numpy_arrays_that_a_jitted_function_closes_over(operation):
+    xs = np.random.default_rng(0).normal(size=(2, 2, 3, 4, 8)).astype(np.float32)
+    others = () if operation is jcc.batch_norm else (np.eye(8, dtype=np.float32)[None],)
+    mapped = jax.vmap(jax.vmap(lambda x: operation(x, *others)))
+    assert_trees_close(jax.jit(lambda: mapped(xs))(), jax.jit(mapped)(xs))

@@ -22,6 +22,12 @@ PaddingLike = str | int | Sequence[int | Sequence[int]]
 _EXACT_ALGORITHMS = ("F32_F32_F32", "F64_F64_F64", "_X3", "_X6", "_X9")
 
 
+def _maps_a_numpy_array(value: Any) -> bool:
+    while isinstance(value, jax.core.Tracer):
+        value = getattr(value, "val", None)
+    return isinstance(value, np.ndarray)
+
+
 def array(name: str, value: Any) -> Array:
     try:
         result = jnp.asarray(value)
@@ -29,7 +35,8 @@ def array(name: str, value: Any) -> Array:
         raise TypeError(f"{name} must be an array of numbers, got {type(value).__name__}") from error
     if jnp.iscomplexobj(result):
         raise TypeError(f"{name} must be real, got {result.dtype}")
-    return result
+    # JAX 0.12.1 fails on a custom_vjp under jit whose argument vmap took straight from NumPy.
+    return jnp.copy(result) if _maps_a_numpy_array(result) else result
 
 
 def float_type(names: str, *arrays: Array) -> np.dtype:
