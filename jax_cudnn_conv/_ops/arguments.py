@@ -118,7 +118,7 @@ def padding(value: Any, rank: int) -> str | Padding:
 def precision(value: Any) -> lax.Precision:
     """The higher of the operands' precisions, or jax.default_matmul_precision."""
     if value is None:
-        value = jax.config.jax_default_matmul_precision or "default"
+        value = jax.default_matmul_precision.value or "default"
         if "_" in value or value.isupper():
             return lax.Precision.HIGHEST if value.endswith(_EXACT_ALGORITHMS) else lax.Precision.DEFAULT
     levels = value if isinstance(value, tuple | list) and len(value) == 2 else [value]

@@ -29,7 +29,7 @@ def convolve(lhs: Array, rhs: Array, **params: Any) -> Array:
     # lax has already applied jax.default_matmul_precision. Its convolutions ignore a dot algorithm.
     precision = params["precision"] if type(params["precision"]) is tuple else lax.Precision.DEFAULT
     # The `enable_x64` block that made a float64 may have ended by the time that its jaxpr is rerouted.
-    with jax.enable_x64(jax.config.jax_enable_x64 or result.dtype == "float64"):
+    with jax.enable_x64(jax.enable_x64.value or result.dtype == "float64"):
         return _native(lhs, rhs, window, result, precision)
 
 

@@ -81,7 +81,7 @@ def _lower_shard(platform: str, ctx: Any, *operands: Any, step: Pass) -> Any:
         return [sharding.vary_like(out, sharding.varying_axes(operands[0])) for out in outs]
 
     # An `enable_x64` block inside a jitted function has ended by now.
-    with jax.enable_x64(jax.config.jax_enable_x64 or ctx.avals_in[0].dtype == "float64"):
+    with jax.enable_x64(jax.enable_x64.value or ctx.avals_in[0].dtype == "float64"):
         return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
 
 

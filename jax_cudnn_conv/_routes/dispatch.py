@@ -17,7 +17,7 @@ from .route import Route
 
 
 def default_platform() -> str:
-    device = jax.config.jax_default_device
+    device = jax.default_device.value
     platform = getattr(device, "platform", device) or jax.default_backend()
     return "cuda" if platform == "gpu" and native.cuda_device() else platform
 

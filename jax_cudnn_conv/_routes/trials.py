@@ -55,7 +55,9 @@ def _compile(
         lowered = jax.jit(function).lower(*(jax.ShapeDtypeStruct(o.shape, o.dtype) for o in operands))
         # A CUDA graph would be recorded anew for each run's buffers, and may reorder the clocks.
         options: dict[str, Any] = {"xla_gpu_enable_command_buffer": ""}
-        return lowered.compile(options if tune else options | {"xla_gpu_autotune_level": 0})
+        if not tune:
+            options["xla_gpu_autotune_level"] = 0
+        return lowered.compile(options)
 
 
 def _clock(delay: int, *after: Array) -> Array:
