@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from .._core.conv_pass import ROLES
 from .pixel_blocks import PixelBlocks
@@ -72,23 +72,24 @@ def _forms(problem: Problem) -> Iterator[Form]:
         yield from ((AsFprop(), *form) for form in _forms(AsFprop().inner(problem)))
 
 
+def _within_limit(problem: Problem, forms: Iterable[Form]) -> list[Form]:
+    limit = problem.options.workspace_limit
+    return [form for form in forms if Plan("cudnn", form).copied_bytes(problem) <= limit]
+
+
 def ranked(problem: Problem) -> list[Form]:
     """The forms of a problem without an epilogue whose copies fit the workspace limit, likeliest first."""
     crops = any(min(axis.before, axis.balanced().after) < 0 for axis in problem.geometry.axes)
     needed: Form = (ExplicitPadding(),) if crops else ()
     forms = [(*needed, *form) for form in _forms(needed[0].inner(problem) if crops else problem)]
-    limit = problem.options.workspace_limit
-    fitting = [form for form in dict.fromkeys(forms) if Plan("cudnn", form).copied_bytes(problem) <= limit]
-    return sorted(fitting, key=lambda form: estimate(problem, form))
+    return sorted(_within_limit(problem, dict.fromkeys(forms)), key=lambda form: estimate(problem, form))
 
 
 def last_resorts(problem: Problem) -> list[Form]:
     """Forms for when cuDNN has no engine for any other."""
     padded = any(map(any, problem.geometry.padding))
     forms: list[Form] = [(ExplicitPadding(),), (ExplicitPadding(), PadChannels())] if padded else []
-    return [
-        form for form in forms if Plan("cudnn", form).copied_bytes(problem) <= problem.options.workspace_limit
-    ]
+    return _within_limit(problem, forms)
 
 
 def output_bytes(problem: Problem) -> int:
