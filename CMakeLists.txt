@@ -32,7 +32,7 @@ nanobind_add_module(_ext STABLE_ABI NOMINSIZE
   cpp/kernels/depthwise_filter.cu
   cpp/kernels/norm_backward.cu
   cpp/kernels/norm_forward.cu
-  cpp/kernels/clock.cu
+  cpp/kernels/trial.cu
   cpp/cudnn/graph.cc
   cpp/cudnn/plans.cc
   cpp/handlers/cudnn_calls.cc

@@ -62,6 +62,10 @@ class Conv:
     xla_seconds: float = 3  # Roughly how long XLA compiles, so that slow cases start first.
 
     @property
+    def is_depthwise(self) -> bool:
+        return self.groups == self.cin > 1
+
+    @property
     def padding(self) -> int:
         if self.valid or self.k == self.stride:
             return 0

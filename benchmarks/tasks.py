@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from benchmarks.problems import Case, Network
+from benchmarks.problems import Case, Conv, Network
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,11 @@ class Task:
 
     @cached_property
     def seconds(self) -> float:
-        """A guess at the time to the first result. Only XLA is very slow on some operators."""
+        """A guess at the time to the first result."""
         if self.contender == "compile":
             return 20 + 0.7 * len(self.case.work())
+        if not CONTENDERS[self.contender].ours and isinstance(self.case, Conv) and self.case.is_depthwise:
+            return 7 if self.contender == "torch" else 20  # cuDNN compiles these engines at run time.
         if self.contender == "torch":
             return 10 if isinstance(self.case, Network) else 2
         if self.contender == "xla" or not self.runs:

@@ -57,5 +57,12 @@ NB_MODULE(_ext, module) {
       },
       WithoutGil());
 
+  module.def(
+      "forget_plan",
+      [](int device, const std::string& graph, const std::string& engine) {
+        jcc::ForgetPlan({device, graph, engine});
+      },
+      WithoutGil());
+
   module.def("live_plans", &jcc::LivePlans);
 }

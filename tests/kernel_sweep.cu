@@ -8,6 +8,7 @@
 
 #include "kernels/depthwise.h"
 #include "kernels/norm.h"
+#include "kernels/trial.h"
 
 using namespace jcc;
 
@@ -117,6 +118,13 @@ void LaunchDepthwise(DType type, int itemsize, int channels) {
   Finish(DepthwiseWgrad(0, args));
 }
 
+void LaunchTrial(DType type, int itemsize) {
+  const int count = Between(1, Between(0, 1) ? 300 : 300000), length = Between(1, 9);
+  void* data = Allocate(count * itemsize);
+  Finish(FillWithNoise(0, type, count, 0, 1, data));
+  Finish(Digest(0, type, count, data, length, static_cast<float*>(Allocate(length * sizeof(float)))));
+}
+
 void LaunchOverrun() {
   NormArgs args{DType::kF32, {1, 1, 1}, 64, 1, 1};
   args.x = Allocate(16);
@@ -132,6 +140,7 @@ int main(int argc, char** argv) {
     const int type = Between(0, 3), channels = kChannels[Between(0, 8)];
     LaunchNorm(DType(type), kItemsizes[type], channels);
     if (DType(type) != DType::kF64) LaunchDepthwise(DType(type), kItemsizes[type], channels);
+    LaunchTrial(DType(type), kItemsizes[type]);
     for (void* memory : allocations) cudaFree(memory);
     allocations.clear();
   }

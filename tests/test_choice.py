@@ -17,6 +17,7 @@ from jax_cudnn_conv._core.conv_pass import Epilogue
 from jax_cudnn_conv._routes import blocklist, cache, choice, cudnn_graph, native, trials
 from jax_cudnn_conv._routes.pixel_blocks import PixelBlocks
 from jax_cudnn_conv._routes.plan import Plan
+from jax_cudnn_conv._routes.unfold import Unfold
 
 H100 = native.Gpu("H100", 90, 132, 91900)
 STEM = {"op": "fprop", "size": (96, 96), "kernel": 7, "stride": 2, "padding": (3, 3), "channels": (3, 64)}
@@ -36,6 +37,7 @@ class Machine:
 
     def __init__(self, folder):
         self.folder, self.gpu, self.timed, self.memory_is_short = folder, H100, [], False
+        self.forgotten = set()
         self.engines = {
             "eng1_k2=0": (2**24, 3e-4, "nondeterministic"),
             "eng2": (2**22, 1e-4, "tensor_core"),
@@ -59,7 +61,7 @@ class Machine:
             raise jcc.UnsupportedError("too large a workspace")
         return self.engines[engine][0]
 
-    def bench(self, problem, build):
+    def trials(self, plans):
         if self.memory_is_short:
             raise trials.MemoryShortError
         machine = self
@@ -75,11 +77,7 @@ class Machine:
             def seconds(self):
                 return machine.seconds(self.plan)
 
-        class Bench:
-            def prepare(self, plans):
-                return [Trial(plan) for plan in map(build, plans) if plan]
-
-        return Bench()
+        return [Trial(plan) for plan in plans if plan]
 
     def choose(self, shape=FLOAT32, **options):
         """As a new process would."""
@@ -95,7 +93,9 @@ def machine(monkeypatch, tmp_path):
     monkeypatch.setattr(cudnn_graph, "engines", machine.list_engines)
     monkeypatch.setattr(cudnn_graph, "build", machine.build)
     monkeypatch.setattr(cudnn_graph, "build_ahead", lambda *_: None)
-    monkeypatch.setattr(trials, "Bench", machine.bench)
+    monkeypatch.setattr(cudnn_graph, "forget", lambda _, engine: machine.forgotten.add(engine))
+    monkeypatch.setattr(trials, "of_engines", lambda _, build, plans: machine.trials(map(build, plans)))
+    monkeypatch.setattr(trials, "of_plans", lambda _, plans: machine.trials(plans))
     yield machine
     choice.choose.cache_clear()
 
@@ -116,8 +116,8 @@ def test_auto_times_a_few_and_exhaustive_times_xla_too(machine, caplog):
     assert "eng3" not in {plan.engine for plan in machine.timed}
 
 
-@pytest.mark.parametrize("change", [{"size": (12, 12), "batch": 1}, {"dtype": "bfloat16"}, {"kernel": 1}])
-def test_auto_leaves_tiny_and_plain_problems_untimed(machine, change):
+@pytest.mark.parametrize("change", [{"size": (12, 12), "batch": 1}, {"kernel": 1}])
+def test_auto_leaves_tiny_problems_and_matrix_products_untimed(machine, change):
     machine.choose(FLOAT32 | change)
     assert not machine.timed
 
@@ -129,6 +129,18 @@ def test_an_engine_that_is_slow_to_build_is_remembered_even_untimed(machine, mon
     first, second = (machine.choose(FLOAT32, op="fprop", epilogue=RELU, batch=4) for _ in range(2))
     assert first.plan == second.plan == Plan("cudnn", engine="eng2", workspace=2**22)
     assert (first.reason, second.reason) == ("by rule", "by rule, from the cache")
+
+
+def test_only_the_winners_plan_stays_built(machine):
+    assert machine.choose().plan.engine == "eng2"
+    assert machine.forgotten == {"eng1_k2=0", "eng4"}
+
+
+def test_a_kernel_larger_than_the_data_is_tried_unfolded(machine):
+    machine.seconds = lambda plan: 1e-5 if plan.route == "cudnn_matmul" else 1e-4
+    shape = {"op": "dgrad", "size": (7, 7), "kernel": 3, "channels": (256, 256)}
+    assert machine.choose(shape, batch=1).plan.rewrites == (Unfold(),)
+    assert machine.choose(shape, batch=256).plan.route == "cudnn"
 
 
 def test_rewrites_are_candidates(machine):

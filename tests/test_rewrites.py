@@ -14,6 +14,7 @@ from jax_cudnn_conv._routes import forms
 from jax_cudnn_conv._routes.pixel_blocks import PixelBlocks
 from jax_cudnn_conv._routes.plan import Plan, route_of
 from jax_cudnn_conv._routes.rewrites import MergeGroups, RepeatChannels
+from jax_cudnn_conv._routes.unfold import Unfold
 
 SHAPES = {
     "stem": {"size": (12, 16), "kernel": 7, "stride": 2, "padding": (3, 3), "channels": (3, 4)},
@@ -52,6 +53,14 @@ def test_patches_and_channel_multiplier(x64, op):
     assert_plans_match(patches, [Plan("xla", (PixelBlocks((2, 2), (1, 1)),))])
     multiplier = make_problem(op, (6,), 3, channels=(3, 6), groups=3, dtype="float64")
     assert_plans_match(multiplier, [Plan("xla", (RepeatChannels(),))])
+
+
+@pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad"])
+@pytest.mark.parametrize("shape", [name for name in SHAPES if name != "grouped"])
+def test_unfolding_is_exact(x64, shape, op):
+    plan = Plan("xla", (Unfold(),))
+    assert Plan.from_json(json.loads(json.dumps(plan.to_json()))) == plan
+    assert_plans_match(make_problem(op, dtype="float64", **SHAPES[shape]), [plan])
 
 
 def test_pixel_blocks_take_an_epilogue_along(x64):

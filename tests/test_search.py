@@ -75,6 +75,38 @@ def test_nothing_wins_when_nothing_runs():
     assert search.fastest("a problem", [Plan("xla")], lambda plans: [], 1.0) is None
 
 
+def two_stages(alone, overheads, together=(), budget=4.0):
+    """Heats of two engines, the second of them slower. Gives the winner, and the finalists if any."""
+    engines = Race(*[(seconds * factor, RIGHT) for seconds in alone for factor in (1, 2)])
+    plans, finalists = list(engines.candidates), []
+    whole = Race(*[(seconds, RIGHT) for seconds in together for _ in range(2)])
+
+    def final(plans):
+        finalists.extend(plan.engine for plan in plans)
+        return whole.prepare(plans)
+
+    heats = [plans[i : i + 2] for i in range(0, len(plans), 2)]
+    overhead = dict(zip(plans[::2], overheads)).get
+    found = search.in_two_stages(
+        "a problem", heats, engines.prepare, final, overhead, budget, lambda: engines.now
+    )
+    return found[0].engine, finalists
+
+
+def test_a_clear_winner_needs_no_final():
+    assert two_stages([3e-4, 1e-4], [1e-6, 1e-5]) == ("eng2", [])
+    assert two_stages([3e-4, 1e-4], [1e-6, 1e-3]) == ("eng0", [])
+
+
+def test_close_forms_are_timed_whole():
+    found = two_stages([1.2e-4, 1e-4, 9e-4], [1e-6, 1e-5, 0], together=[1.2e-4, 1.5e-4, 0])
+    assert found == ("eng0", ["eng0", "eng2"])
+
+
+def test_the_budget_ends_the_heats_but_not_before_the_second():
+    assert two_stages([0.9, 0.5, 1e-5], [0, 0, 0], budget=1) == ("eng2", [])
+
+
 def test_only_a_long_search_shows_progress(capsys):
     progress = search.Progress()
     progress.add(1)

@@ -11,9 +11,10 @@ from planning import make_problem, random_operands
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv._core.activations import NAMES, Activation
 from jax_cudnn_conv._core.conv_pass import Epilogue
-from jax_cudnn_conv._routes import choice, forms, shortlist
+from jax_cudnn_conv._routes import choice, forms, shortlist, trials
 from jax_cudnn_conv._routes.candidates import Candidates
 from jax_cudnn_conv._routes.plan import Plan, route_of
+from jax_cudnn_conv._routes.unfold import Unfold
 
 pytestmark = pytest.mark.gpu
 SAME = {"size": (14, 16), "kernel": 3, "padding": (1, 1), "channels": (64, 64)}
@@ -43,10 +44,14 @@ def assert_right(problem, plan, operands=None):
         )
 
 
+def shortlisted(candidates, unfused=None):
+    return [plan for heat in shortlist.heats(candidates, unfused) for plan in heat]
+
+
 def fused_plans(problem):
     """One for each kind of engine that auto would time."""
     candidates = Candidates(problem)
-    plans = [plan for plan in shortlist.to_time(candidates, Plan("xla", fused=False)) if plan.fused]
+    plans = [plan for plan in shortlisted(candidates, Plan("xla", fused=False)) if plan.fused]
     kinds = {(plan.route, plan.rewrites, plan.engine.partition("_")[0]): plan for plan in reversed(plans)}
     built = list(filter(None, map(candidates.built, kinds.values())))
     assert built
@@ -83,7 +88,7 @@ def test_statistics_from_cudnns_epilogue():
 def test_rewrites_on_cudnn(op, shape):
     problem = make_problem(op, **(SAME | shape), search="exhaustive", implementation="cudnn")
     candidates = Candidates(problem)
-    first_of_form = {plan.rewrites: plan for plan in reversed(shortlist.to_time(candidates, None))}
+    first_of_form = {plan.rewrites: plan for plan in reversed(shortlisted(candidates))}
     rewritten = [form for form in forms.ranked(problem) if form and form in first_of_form][:3]
     assert rewritten
     for form in rewritten:
@@ -96,8 +101,31 @@ def test_matrix_products(op):
     candidates = Candidates(problem)
     assert_right(
         problem,
-        candidates.built(next(p for p in shortlist.to_time(candidates, None) if p.route == "cudnn_matmul")),
+        candidates.built(next(p for p in shortlisted(candidates) if p.route == "cudnn_matmul")),
     )
+
+
+@pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad"])
+def test_unfolded_on_cudnn(op):
+    problem = make_problem(op, (5, 6), 3, padding=(1, 1), channels=(256, 240))
+    candidates = Candidates(problem)
+    plan = next(plan for plan in shortlisted(candidates) if plan.rewrites == (Unfold(),))
+    assert plan.route == "cudnn_matmul"
+    assert_right(problem, candidates.built(plan))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64"])
+def test_trials_tell_right_results_from_wrong_ones(dtype):
+    problem = make_problem("fprop", **SAME, dtype=dtype)
+    candidates = Candidates(problem)
+    engines = trials.of_engines(problem, candidates.built, candidates.convolutions(())[:2])
+    whole = trials.of_plans(problem, [engines[0].plan, Plan("xla")])
+    shifted = trials.of_plans(make_problem("fprop", **SAME | {"padding": (2, 0)}, dtype=dtype), [Plan("xla")])
+    for first, second in engines, whole:
+        assert 0.1 < first.digest().std() < 3
+        np.testing.assert_allclose(first.digest(), second.digest(), atol=0.02)
+        assert min(first.seconds(), second.seconds()) > 1e-6
+    assert np.abs(shifted[0].digest() - whole[0].digest()).max() > 0.5
 
 
 @pytest.mark.parametrize("search", ["auto", "exhaustive"])

@@ -190,7 +190,7 @@ struct Graph::State : fe::graph::Graph {
   std::string refusal = "every engine is ruled out by precision, determinism or the blocklist";
   int64_t built = -1, workspace = 0;
 
-  fe::error_t FindEngines(cudnnHandle_t handle, const Reader& reader) {
+  fe::error_t FindEngines(cudnnHandle_t handle, const Reader& reader, const std::string& only) {
     fe::error_t status = validate();
     if (status.is_good()) status = build_operation_graph(handle);
     if (status.is_good()) status = create_execution_plans({fe::HeurMode_t::A, fe::HeurMode_t::FALLBACK});
@@ -201,6 +201,7 @@ struct Graph::State : fe::graph::Graph {
       std::string name;
       std::vector<fe::BehaviorNote_t> notes;
       if (get_plan_name_at_index(index, name).is_bad() || !seen.insert(name).second) continue;
+      if (!only.empty() && name != only) continue;
       if (reader.blocked_engines.count(std::stoll(name.substr(std::strlen("eng"))))) continue;
       if (plans.check_support_at_index(index).is_bad()) continue;
       if (get_behavior_notes_for_plan_at_index(index, notes).is_bad()) continue;
@@ -212,10 +213,11 @@ struct Graph::State : fe::graph::Graph {
   }
 };
 
-Graph::Graph(cudnnContext* handle, const std::string& text) : state_(std::make_unique<State>()) {
+Graph::Graph(cudnnContext* handle, const std::string& text, const std::string& only)
+    : state_(std::make_unique<State>()) {
   const Reader reader(*state_, text);
   state_->sums = reader.sums;
-  if (fe::error_t status = state_->FindEngines(handle, reader); status.is_bad()) {
+  if (fe::error_t status = state_->FindEngines(handle, reader, only); status.is_bad()) {
     state_->refusal = status.get_message();
   }
 }

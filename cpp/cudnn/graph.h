@@ -30,8 +30,9 @@ struct Engine {
 
 class Graph {
  public:
-  // Asks cuDNN's heuristic for engines. With none, `Engines` is empty and `Refusal` says why.
-  Graph(cudnnContext* handle, const std::string& text);
+  // Asks cuDNN's heuristic for engines. With none, `Engines` is empty and `Refusal` says why. With a name
+  // in `only`, the others are not examined.
+  Graph(cudnnContext* handle, const std::string& text, const std::string& only = "");
   ~Graph();
 
   // In the heuristic's order, without those that the text rules out.

@@ -52,22 +52,30 @@ class BorrowedHandle {
   cudnnContext* handle_;
 };
 
-std::shared_ptr<Plan> RecentPlan(const PlanKey& key, int64_t workspace_limit) {
-  using Entry = std::pair<std::string, std::shared_ptr<Plan>>;
-  static std::mutex mutex;
-  static auto& recent = *new std::list<Entry>;
+struct RecentPlans {
+  std::mutex mutex;
+  std::list<std::pair<std::string, std::shared_ptr<Plan>>> entries;
+};
+
+RecentPlans& recent = *new RecentPlans;
+
+std::string NameOf(const PlanKey& key, int64_t workspace_limit) {
   // The limit decides which engine is the first that fits.
-  const std::string name = std::to_string(key.device) + " " +
-                           (key.engine.empty() ? std::to_string(workspace_limit) : key.engine) + " " +
-                           key.graph;
-  const std::lock_guard lock(mutex);
-  for (auto entry = recent.begin(); entry != recent.end(); ++entry) {
+  const std::string engine = key.engine.empty() ? std::to_string(workspace_limit) : key.engine;
+  return std::to_string(key.device) + " " + engine + " " + key.graph;
+}
+
+std::shared_ptr<Plan> RecentPlan(const PlanKey& key, int64_t workspace_limit) {
+  const std::string name = NameOf(key, workspace_limit);
+  const std::lock_guard lock(recent.mutex);
+  auto& entries = recent.entries;
+  for (auto entry = entries.begin(); entry != entries.end(); ++entry) {
     if (entry->first != name) continue;
-    recent.splice(recent.begin(), recent, entry);
+    entries.splice(entries.begin(), entries, entry);
     return entry->second;
   }
-  if (recent.size() == kRecentPlans) recent.pop_back();
-  return recent.emplace_front(name, std::make_shared<Plan>(key)).second;
+  if (entries.size() == kRecentPlans) entries.pop_back();
+  return entries.emplace_front(name, std::make_shared<Plan>(key)).second;
 }
 
 }  // namespace
@@ -83,10 +91,9 @@ void Plan::Build(int64_t workspace_limit) {
     return;
   }
   const BorrowedHandle handle(key_.device);
-  auto graph = std::make_unique<Graph>(handle.get(), key_.graph);
+  auto graph = std::make_unique<Graph>(handle.get(), key_.graph, key_.engine);
   for (size_t i = 0; i < graph->Engines().size(); ++i) {
-    if ((key_.engine.empty() || key_.engine == graph->Engines()[i].name) &&
-        graph->Build(i, workspace_limit)) {
+    if (graph->Build(i, workspace_limit)) {
       graph_ = std::move(graph);
       return;
     }
@@ -116,6 +123,12 @@ std::shared_ptr<Plan> GetPlanOrSubstitute(PlanKey key, int64_t workspace_limit) 
     }
   }
   return GetPlan(key, workspace_limit);
+}
+
+void ForgetPlan(const PlanKey& key) {
+  const std::string name = NameOf(key, 0);
+  const std::lock_guard lock(recent.mutex);
+  recent.entries.remove_if([&](const auto& entry) { return entry.first == name; });
 }
 
 std::vector<Engine> ListEngines(int device, const std::string& text) {

@@ -37,6 +37,9 @@ std::shared_ptr<Plan> GetPlan(const PlanKey& key, int64_t workspace_limit);
 // The same, or another engine if this one is gone, as in a program exported from another machine.
 std::shared_ptr<Plan> GetPlanOrSubstitute(PlanKey key, int64_t workspace_limit);
 
+// Takes a named engine's plan out of the most recent, so that a search's losers push out no others.
+void ForgetPlan(const PlanKey& key);
+
 // Throws std::invalid_argument if there are none.
 std::vector<Engine> ListEngines(int device, const std::string& graph);
 

@@ -26,6 +26,12 @@ class Buffers {
     return present ? static_cast<T*>(Next().untyped_data()) : nullptr;
   }
 
+  std::vector<void*> TakeAllButLast() {
+    std::vector<void*> taken;
+    while (next_ + 1 < all_.size()) taken.push_back(Take());
+    return taken;
+  }
+
  private:
   void Add(const ffi::AnyBuffer& buffer) {
     // XLA's own kernels assume as much, and cuDNN's plans are built for it.

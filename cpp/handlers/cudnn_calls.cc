@@ -1,7 +1,9 @@
 // Any cuDNN graph. Its tensors are the call's operands and results, and the last result is the workspace.
+#include "cudnn/device.h"
 #include "cudnn/plans.h"
 #include "handlers/buffers.h"
 #include "handlers/handlers.h"
+#include "kernels/trial.h"
 
 namespace jcc {
 namespace {
@@ -41,12 +43,30 @@ ffi::Error Initialize(HeldPlans* plans, int32_t device, ffi::RemainingArgs, ffi:
 ffi::Error Execute(cudaStream_t stream, HeldPlans* plans, int32_t device, ffi::RemainingArgs operands,
                    ffi::RemainingRets results, std::string_view graph, std::string_view engine) {
   return Guarded([&] {
-    const Buffers buffers(operands, results);
-    std::vector<void*> tensors;
-    for (const ffi::AnyBuffer& buffer : buffers.All()) tensors.push_back(buffer.untyped_data());
-    void* workspace = tensors.back();
-    tensors.pop_back();
-    plans->For(device, graph, engine, results).Execute(stream, tensors, workspace);
+    Buffers buffers(operands, results);
+    const std::vector<void*> tensors = buffers.TakeAllButLast();
+    plans->For(device, graph, engine, results).Execute(stream, tensors, buffers.Take());
+  });
+}
+
+// Times the engine whose name is the first operand, so that one compiled program serves all of a graph's.
+// The first result is the time before and after. It waits for the stream, and is only for tuning.
+ffi::Error Trial(cudaStream_t stream, int32_t device, ffi::Buffer<ffi::U8> name, ffi::RemainingArgs operands,
+                 ffi::ResultBuffer<ffi::U32> clocks, ffi::RemainingRets results, std::string_view graph,
+                 int64_t delay) {
+  return Guarded([&] {
+    std::string engine(name.size_bytes(), '\0');
+    Check(cudaMemcpyAsync(engine.data(), name.untyped_data(), engine.size(), cudaMemcpyDeviceToHost, stream),
+          "read an engine's name");
+    Check(cudaStreamSynchronize(stream), "wait for the stream");
+    Buffers buffers(operands, results);
+    const auto plan =
+        GetPlan({device, std::string(graph), engine.c_str()}, buffers.All().back().size_bytes());
+    const std::vector<void*> tensors = buffers.TakeAllButLast();
+    auto* times = static_cast<uint64_t*>(clocks->untyped_data());
+    Check(ReadClock(stream, delay, times), "read the clock");
+    plan->Execute(stream, tensors, buffers.Take());
+    Check(ReadClock(stream, 0, times + 1), "read the clock");
   });
 }
 
@@ -66,11 +86,21 @@ XLA_FFI_DEFINE_HANDLER(kInstantiate, Instantiate,
 XLA_FFI_DEFINE_HANDLER(kInitialize, Initialize, WithPlan(ffi::Ffi::BindInitialize()));
 XLA_FFI_DEFINE_HANDLER(kExecute, Execute, WithPlan(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>()),
                        {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER(kTrial, Trial,
+                       ffi::Ffi::Bind()
+                           .Ctx<ffi::PlatformStream<cudaStream_t>>()
+                           .Ctx<ffi::DeviceOrdinal>()
+                           .Arg<ffi::Buffer<ffi::U8>>()
+                           .RemainingArgs()
+                           .Ret<ffi::Buffer<ffi::U32>>()
+                           .RemainingRets()
+                           .Attr<std::string_view>("graph")
+                           .Attr<int64_t>("delay"));
 
 }  // namespace
 
 Handlers CudnnHandlers() {
-  Handlers handlers;
+  Handlers handlers = {{"jcc_cudnn_trial", {{"execute", kTrial}}}};
   // The names differ only so that programs and profiles can be read.
   for (const char* name :
        {"conv_fprop", "conv_dgrad", "conv_wgrad", "norm_forward", "norm_inference", "norm_backward"}) {

@@ -5,9 +5,9 @@
 #include "cudnn/device.h"
 #include "handlers/buffers.h"
 #include "handlers/handlers.h"
-#include "kernels/clock.h"
 #include "kernels/depthwise.h"
 #include "kernels/norm.h"
+#include "kernels/trial.h"
 
 namespace jcc {
 namespace {
@@ -134,6 +134,18 @@ cudaError_t Clock(Call& call) {
                    static_cast<uint64_t*>(call.buffers.All().back().untyped_data()));
 }
 
+cudaError_t Noise(Call& call) {
+  return FillWithNoise(call.stream, call.Type(), call.Data().element_count(), call.Int("seed"),
+                       call.Get<double>("scale"), call.buffers.Take());
+}
+
+// Operands after the first only make it wait for them.
+cudaError_t Summarise(Call& call) {
+  const ffi::AnyBuffer &data = call.Data(), &sums = call.buffers.All().back();
+  return Digest(call.stream, call.Type(), data.element_count(), data.untyped_data(), sums.element_count(),
+                static_cast<float*>(sums.untyped_data()));
+}
+
 template <cudaError_t (*kLaunch)(Call&)>
 ffi::Error Execute(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                    ffi::Dictionary attributes) {
@@ -162,7 +174,9 @@ Handlers KernelHandlers() {
           {"jcc_depthwise_fprop", Stages<Depthwise<DepthwiseFprop>>()},
           {"jcc_depthwise_dgrad", Stages<Depthwise<DepthwiseDgrad>>()},
           {"jcc_depthwise_wgrad", Stages<Depthwise<DepthwiseWgrad>>()},
-          {"jcc_clock", Stages<Clock>()}};
+          {"jcc_clock", Stages<Clock>()},
+          {"jcc_noise", Stages<Noise>()},
+          {"jcc_digest", Stages<Summarise>()}};
 }
 
 }  // namespace jcc

@@ -67,10 +67,25 @@ struct alignas(sizeof(T) * V) Pack {
 template <int N>
 using Int = std::integral_constant<int, N>;
 
+// Returns launch(T{}).
+template <typename Launch>
+cudaError_t ForType(DType type, Launch launch) {
+  switch (type) {
+    case DType::kF16:
+      return launch(__half{});
+    case DType::kBF16:
+      return launch(__nv_bfloat16{});
+    case DType::kF32:
+      return launch(float{});
+    default:
+      return launch(double{});
+  }
+}
+
 // Calls launch(T{}, Int<V>{}), where V is 1 or fills `kBytes`, and returns the launch's status.
 template <int kBytes, typename Launch>
 cudaError_t ForTypeAndWidth(DType type, int width, Launch launch) {
-  auto for_width = [&](auto element) {
+  return ForType(type, [&](auto element) {
     constexpr int kWide = kBytes / sizeof(element);
     if constexpr (kWide == 1) {
       return cudaErrorNotSupported;  // A kernel of narrow accesses has no float64 form.
@@ -84,17 +99,7 @@ cudaError_t ForTypeAndWidth(DType type, int width, Launch launch) {
       }
       return cudaGetLastError();
     }
-  };
-  switch (type) {
-    case DType::kF16:
-      return for_width(__half{});
-    case DType::kBF16:
-      return for_width(__nv_bfloat16{});
-    case DType::kF32:
-      return for_width(float{});
-    default:
-      return for_width(double{});
-  }
+  });
 }
 
 // The first of a thread's columns under a Tiling.

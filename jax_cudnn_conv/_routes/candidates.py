@@ -100,3 +100,7 @@ class Candidates:
         except UnsupportedError as error:
             self.refusals.append(str(error))
             return None
+
+    def forget(self, plan: Plan) -> None:
+        if plan.route in CUDNN_ROUTES:
+            cudnn_graph.forget(self._graph(plan), plan.engine)

@@ -3,6 +3,7 @@
 import concurrent.futures
 import dataclasses
 import functools
+import itertools
 import threading
 import time
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import jax
 
 from .._core.errors import UnsupportedError, logger
-from . import cache, native, search, shortlist, trials
+from . import cache, forms, native, search, shortlist, trials
 from .candidates import Candidates
 from .plan import Plan
 from .problem import Problem
@@ -45,21 +46,31 @@ def _unfused(problem: Problem) -> Choice:
     return Choice(dataclasses.replace(plan, fused=False), reason)
 
 
-def _time(candidates: Candidates, plans: list[Plan]) -> tuple[Plan, float] | None:
+def _time(candidates: Candidates, heats: list[list[Plan]]) -> tuple[Plan, float] | None:
     problem = candidates.problem
-    bench = trials.Bench(problem, candidates.built)
-    return search.fastest(str(problem), plans, bench.prepare, shortlist.budget_seconds(problem))
+    winner = search.in_two_stages(
+        str(problem),
+        heats,
+        functools.partial(trials.of_engines, problem, candidates.built),
+        functools.partial(trials.of_plans, problem),
+        functools.partial(forms.overhead, problem),
+        shortlist.budget_seconds(problem),
+    )
+    for plan in itertools.chain(*heats):
+        if plan.fused and not (winner and dataclasses.replace(winner[0], workspace=0) == plan):
+            candidates.forget(plan)
+    return winner
 
 
 def _by_timing(candidates: Candidates, gpu: native.Gpu) -> Choice:
     problem = candidates.problem
     if plan := cache.load(problem, gpu):
         return Choice(plan, "timed, from the cache")
-    plans = shortlist.to_time(candidates, _unfused(problem).plan if problem.step.epilogue else None)
+    heats = shortlist.heats(candidates, _unfused(problem).plan if problem.step.epilogue else None)
     with _one_search_at_a_time, concurrent.futures.ThreadPoolExecutor(1) as fresh_thread:
         start = time.monotonic()
         try:
-            winner = fresh_thread.submit(_time, candidates, plans).result()
+            winner = fresh_thread.submit(_time, candidates, heats).result()
         except (trials.MemoryShortError, jax.errors.JaxRuntimeError) as error:
             short = isinstance(error, trials.MemoryShortError) or "RESOURCE_EXHAUSTED" in str(error)
             cause = "memory is short" if short else str(error)

@@ -53,10 +53,16 @@ def graph(problem: Problem) -> str:
     return str(writer)
 
 
-def route(problem: Problem, engine: str, workspace: int) -> Route:
-    text, out = graph(problem), problem.results[0]
-    cudnn_graph.build_ahead(text, engine, workspace)
+def buffers(problem: Problem) -> list[jax.ShapeDtypeStruct]:
+    """What the graph writes."""
+    out = problem.results[0]
     sums = [jax.ShapeDtypeStruct(out.shape[-1:], np.float32)] * 2 * problem.step.epilogue.moments
+    return [jax.ShapeDtypeStruct(out.shape, out.dtype), *sums]
+
+
+def route(problem: Problem, engine: str, workspace: int) -> Route:
+    text, (out, *sums) = graph(problem), buffers(problem)
+    cudnn_graph.build_ahead(text, engine, workspace)
     # As a layout rather than a transpose, XLA reorders the kernel inside the cast that usually makes it.
     last = len(out.shape) - 1
     layouts = {role: (last, *range(last)) if role == "w" else None for role in "xwy"}

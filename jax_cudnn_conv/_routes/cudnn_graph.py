@@ -116,3 +116,9 @@ def build(graph: str, engine: str, limit: int) -> int:
 def build_ahead(graph: str, engine: str, workspace: int) -> None:
     """Starts a build while XLA compiles, since some take seconds. The handler reports any failure."""
     _builders.submit(build, graph, engine, workspace)
+
+
+def forget(graph: str, engine: str) -> None:
+    """Frees a plan that is not wanted after all, unless an executable holds it."""
+    if gpu := native.gpu():
+        native.extension().forget_plan(gpu.ordinal, graph, engine)

@@ -50,14 +50,19 @@ def graph(problem: Problem) -> str:
     return str(writer)
 
 
+def buffers(problem: Problem) -> list[jax.ShapeDtypeStruct]:
+    """What the graph writes."""
+    result = problem.results[0]
+    return [jax.ShapeDtypeStruct((_chunks(problem), *result.shape), result.dtype)]
+
+
 def route(problem: Problem, engine: str, workspace: int) -> Route:
-    text, result = graph(problem), problem.results[0]
+    text = graph(problem)
     cudnn_graph.build_ahead(text, engine, workspace)
-    parts = jax.ShapeDtypeStruct((_chunks(problem), *result.shape), result.dtype)
 
     def run(*operands: Array) -> list[Array]:
         attributes = {"graph": text, "engine": engine}
-        (out,) = native.call(f"cudnn_conv_{problem.op}", [parts], operands, attributes, workspace)
+        (out,) = native.call(f"cudnn_conv_{problem.op}", buffers(problem), operands, attributes, workspace)
         return [out.sum(0) if len(out) > 1 else out[0]]
 
     return Route("cudnn", run, engine, workspace)

@@ -10,6 +10,7 @@ from .plan import Plan
 from .problem import Problem
 from .rewrites import AsFprop, ExplicitPadding, MergeGroups, PadChannels, Rewrite
 from .tiling import ceil_div
+from .unfold import Unfold
 
 Form = tuple[Rewrite, ...]
 
@@ -20,10 +21,27 @@ _LAUNCH_SECONDS = 3e-6
 FULL_TILE = 64  # Fewer channels than this leave part of a tensor-core tile idle.
 _UNALIGNED_SLOWDOWN = 3
 _MOST_FOLDED_PIXELS = 32
+_LEAST_UNFOLDED_KERNEL_BYTES = 2**20
+_MOST_WINDOWS_PER_KERNEL = 4  # In bytes.
 
 
 def is_aligned(problem: Problem) -> bool:
     return not any(channels % problem.aligned_channels for channels in problem.group_channels)
+
+
+def overhead(problem: Problem, plan: Plan) -> float:
+    """Seconds for all that a plan does outside cuDNN's call."""
+    moved, launches = 2 * plan.copied_bytes(problem), len(plan.rewrites)
+    if (
+        plan.route == "cudnn" and not plan.rewrites
+    ):  # The kernel's reordering, which joins any rewrite's copy.
+        moved, launches = 2 * problem.bytes("w"), 1
+    if (epilogue := problem.step.epilogue) and not plan.fused:
+        moved, launches = (
+            moved + output_bytes(problem) * (2 + epilogue.residual - epilogue.moments),
+            launches + 1,
+        )
+    return moved / _BYTES_PER_SECOND + launches * _LAUNCH_SECONDS
 
 
 def estimate(problem: Problem, form: Form = ()) -> float:
@@ -61,6 +79,17 @@ def _merged_groups(problem: Problem) -> Iterator[MergeGroups]:
         yield from map(MergeGroups, counts)
 
 
+def unfolds(problem: Problem) -> bool:
+    """Whether the kernel is large, and not much smaller than all of its windows together."""
+    geometry, windows = problem.geometry, problem.size("y") // problem.channels_out
+    return (
+        geometry.groups == 1 < geometry.taps
+        and is_aligned(problem)
+        and problem.bytes("w") >= _LEAST_UNFOLDED_KERNEL_BYTES
+        and windows < _MOST_WINDOWS_PER_KERNEL * problem.channels_out
+    )
+
+
 def _forms(problem: Problem) -> Iterator[Form]:
     rewrites = _pixel_blocks(problem) if problem.geometry.groups == 1 else _merged_groups(problem)
     useful = (r for r in rewrites if not isinstance(r, PixelBlocks) or math.prod(r.inputs + r.outputs) > 1)
@@ -82,6 +111,7 @@ def ranked(problem: Problem) -> list[Form]:
     crops = any(min(axis.before, axis.balanced().after) < 0 for axis in problem.geometry.axes)
     needed: Form = (ExplicitPadding(),) if crops else ()
     forms = [(*needed, *form) for form in _forms(needed[0].inner(problem) if crops else problem)]
+    forms += [(Unfold(),)] * unfolds(problem)
     return sorted(_within_limit(problem, dict.fromkeys(forms)), key=lambda form: estimate(problem, form))
 
 

@@ -14,10 +14,11 @@ from .pixel_blocks import PixelBlocks
 from .problem import Problem
 from .rewrites import AsFprop, ExplicitPadding, MergeGroups, PadChannels, RepeatChannels, Rewrite
 from .route import Route
+from .unfold import Unfold
 
 _REWRITES: dict[str, Any] = {
     kind.name: kind
-    for kind in (AsFprop, ExplicitPadding, MergeGroups, PadChannels, PixelBlocks, RepeatChannels)
+    for kind in (AsFprop, ExplicitPadding, MergeGroups, PadChannels, PixelBlocks, RepeatChannels, Unfold)
 }
 CUDNN_ROUTES = {"cudnn": cudnn_conv, "cudnn_matmul": cudnn_matmul}
 

@@ -1,5 +1,6 @@
 """The policy of a timed search: its budget, what it drops, and which result it believes."""
 
+import math
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -8,9 +9,9 @@ from typing import Protocol
 import numpy as np
 
 from .._core.errors import logger
-from .plan import Plan
+from .plan import CUDNN_ROUTES, Plan
 
-BATCH = 16  # Candidates that are compiled side by side.
+BATCH = 16  # Candidates that are built side by side.
 _ROUNDS = 5
 _DROP_BEYOND = 1.5  # Times the best, after two rounds.
 _TOO_SLOW_TO_REPEAT = 0.05
@@ -18,6 +19,8 @@ _WORST_CASE = 100  # A run cannot be stopped, so the budget must have room for a
 _MOST_RESERVED = 1.0  # Seconds of such room. Or a slow first candidate would end the search, and win.
 _MARGIN = 0.98  # A later candidate must beat an earlier one by more than noise.
 _TOLERANCE = 0.05
+_LEAST_OVERHEAD, _MOST_OVERHEAD = 0.7, 2.5  # Times its estimate.
+_LEAST_HEATS = 2
 _PROGRESS_SECONDS = 5.0
 
 
@@ -29,6 +32,9 @@ class Trial(Protocol):
 
     def seconds(self) -> float:
         """Runs again, and returns the device's time for one run."""
+
+
+Prepare = Callable[[Sequence[Plan]], list[Trial]]  # Leaves out the plans that cannot run.
 
 
 def _agree(a: np.ndarray, b: np.ndarray) -> bool:
@@ -44,11 +50,11 @@ def _trusted(digests: dict[Plan, np.ndarray]) -> list[Plan]:
 def fastest(
     name: str,
     plans: Sequence[Plan],
-    prepare: Callable[[Sequence[Plan]], list[Trial]],
+    prepare: Prepare,
     budget: float,
     clock: Callable[[], float] = time.monotonic,
 ) -> tuple[Plan, float] | None:
-    """The best plan and its time. `prepare` compiles plans, and leaves out those that cannot run."""
+    """The best plan and its time."""
     deadline = clock() + budget
     times: dict[Plan, float] = {}
     digests: dict[Plan, np.ndarray] = {}
@@ -86,6 +92,37 @@ def fastest(
         elif winner is None or seconds < _MARGIN * winner[1]:
             winner = plan, seconds
     return winner
+
+
+def in_two_stages(
+    name: str,
+    heats: Sequence[Sequence[Plan]],
+    engines: Prepare,
+    whole: Prepare,
+    overhead: Callable[[Plan], float],
+    budget: float,
+    clock: Callable[[], float] = time.monotonic,
+) -> tuple[Plan, float] | None:
+    """Times each form's engines alone, which is cheap, and then as whole plans the winners that are close."""
+    deadline = clock() + budget / 2
+    bounds: dict[Plan, tuple[float, float]] = {}
+    for heat in heats:
+        if heat[0].route not in CUDNN_ROUTES:
+            bounds[heat[0]] = 0, math.inf
+            continue
+        if len(bounds) >= _LEAST_HEATS and clock() > deadline:
+            continue
+        if winner := fastest(f"{name}, cuDNN alone", heat, engines, budget / 2, clock):
+            plan, seconds = winner
+            bounds[plan] = (
+                seconds + _LEAST_OVERHEAD * overhead(plan),
+                seconds + _MOST_OVERHEAD * overhead(plan),
+            )
+    bar = min((most for _, most in bounds.values()), default=0)
+    finalists = [plan for plan, (least, _) in bounds.items() if least <= bar]
+    if len(finalists) == 1:
+        return finalists[0], bounds[finalists[0]][0]
+    return fastest(name, finalists, whole, budget / 2, clock)
 
 
 class Progress:

@@ -1,7 +1,6 @@
-"""Which problems are timed, and with which candidates. Each candidate costs a compilation."""
+"""Which problems are timed, and with which candidates."""
 
 import math
-from collections.abc import Iterable
 
 from . import cudnn_matmul, forms
 from .candidates import Candidates
@@ -9,14 +8,13 @@ from .forms import Form
 from .pixel_blocks import PixelBlocks
 from .plan import Plan
 from .problem import Problem
-from .rewrites import AsFprop
+from .unfold import Unfold
 
 # A shorter pass is mostly its launch, and a longer one takes too long to time.
 _LEAST_SECONDS, _MOST_SECONDS = 7.5e-6, 0.02
 _LEAST_FUSED_SECONDS = 8e-5  # Fused engines differ by a tenth or so, and each is slow to build.
 _UNLIKELY, _HOPELESS = 2.5, 8  # Times the best form's estimate.
-_PROMISING = 1.5
-_AUTO_FORMS = 4
+_AUTO_FORMS, _AUTO_ENGINES, _AUTO_FUSED_ENGINES = 4, 10, 3
 # With a larger kernel candidates are slow to compile, and some of those that XLA would try take minutes.
 _MOST_ORDINARY_TAPS = 125
 
@@ -31,16 +29,13 @@ def _heuristic_misses(problem: Problem, estimates: dict[Form, float]) -> bool:
     """Elsewhere the rules' first choice is within a few per cent of the best."""
     seconds, epilogue = min(estimates.values()), problem.step.epilogue
     narrow = min(problem.group_channels) < forms.FULL_TILE
-    if seconds < _LEAST_SECONDS or problem.step.wide:
-        return False
-    if epilogue.moments:  # They cost cuDNN's epilogue about as much as our own pass over the result.
+    if problem.step.wide or epilogue.moments:  # Those cost cuDNN's epilogue as much as our own pass.
         return False
     if epilogue:
         return seconds >= _LEAST_FUSED_SECONDS / (4 if narrow else 1)
-    rewritten = [time for form, time in estimates.items() if form not in ((), (AsFprop(),))]
-    if narrow or min(rewritten, default=math.inf) < _PROMISING * estimates.get((), math.inf):
+    if forms.unfolds(problem):
         return True
-    return problem.dtype.itemsize > 2 and not cudnn_matmul.applies(problem)
+    return seconds >= _LEAST_SECONDS and (narrow or not cudnn_matmul.applies(problem))
 
 
 def worth_timing(candidates: Candidates) -> bool:
@@ -59,34 +54,31 @@ def _fused(candidates: Candidates, ranked: list[Form]) -> list[list[Plan]]:
     folds = problem.op == "fprop" and not problem.step.epilogue.moments
     direct = candidates.fused() if () in ranked else []
     folded = candidates.engines(Plan("cudnn", blocks[0])) if folds and blocks else []
-    return [direct, folded] if problem.options.search == "exhaustive" else [direct[:3], folded[:2]]
+    if problem.options.search == "exhaustive":
+        return [direct, folded]
+    return [direct[:_AUTO_FUSED_ENGINES], folded[: _AUTO_FUSED_ENGINES - 1]]
 
 
 def _bare(candidates: Candidates, ranked: list[Form]) -> list[list[Plan]]:
-    problem = candidates.problem
-    if problem.options.search == "exhaustive":
+    if candidates.problem.options.search == "exhaustive":
         return [kind(form) for form in ranked for kind in (candidates.products, candidates.convolutions)]
 
     def few(form: Form) -> list[Plan]:
-        if products := candidates.precompiled(candidates.products(form)):
-            return products[:1]
-        # cuDNN ranks engines well, except for float32 and for a rewritten wgrad.
-        count = (2 if problem.op == "wgrad" else 1) if form else (5 if problem.dtype.itemsize > 2 else 2)
-        return candidates.precompiled(candidates.convolutions(form))[:count]
+        plans = candidates.precompiled(candidates.products(form))
+        return (plans or candidates.precompiled(candidates.convolutions(form)))[:_AUTO_ENGINES]
 
     return [few(form) for rank, form in enumerate(ranked) if rank < _AUTO_FORMS or not form]
 
 
-def _in_turns(lists: Iterable[list[Plan]]) -> list[Plan]:
-    """The first of each list, then the second of each, and so on."""
-    ranked = [(rank, plan) for plans in lists for rank, plan in enumerate(plans)]
-    return [plan for _, plan in sorted(ranked, key=lambda pair: pair[0])]
+def heats(candidates: Candidates, unfused: Plan | None) -> list[list[Plan]]:
+    """Lists of plans that differ only in their engine. Likeliest first, since the budget may end the search.
 
-
-def to_time(candidates: Candidates, unfused: Plan | None) -> list[Plan]:
-    """Likeliest first, since the budget may end the search. `unfused` is the best without the epilogue."""
+    `unfused` is the best plan without the epilogue.
+    """
     problem, search = candidates.problem, candidates.problem.options.search
     ranked = forms.ranked(problem.bare())
+    unfolded = [form for form in ranked if form == (Unfold(),)]  # What it gains is not in the model.
+    ranked = [form for form in ranked if form not in unfolded]
     slowdown = {form: forms.estimate(problem, form) / forms.estimate(problem, ranked[0]) for form in ranked}
     # The model misses some things, such as too few outputs to fill the GPU, so the runner-up is tried too.
     ranked = [
@@ -94,9 +86,13 @@ def to_time(candidates: Candidates, unfused: Plan | None) -> list[Plan]:
         for rank, form in enumerate(ranked)
         if slowdown[form] < (_HOPELESS if search == "exhaustive" or rank < 2 else _UNLIKELY)
     ]
-    lists = [[unfused], *_fused(candidates, ranked)] if unfused else _bare(candidates, ranked)
+    lists = (
+        [[unfused], *_fused(candidates, ranked)]
+        if unfused
+        else _bare(candidates, ranked[:1] + unfolded + ranked[1:])
+    )
     # XLA tunes each convolution itself, over the same engines, for a second or more.
     xla = search == "exhaustive" and not candidates.forced
     if xla and () in ranked and problem.geometry.taps <= _MOST_ORDINARY_TAPS:
         lists.append([Plan("xla")])
-    return _in_turns([candidates.own_kernel(), *lists])
+    return [plans for plans in (candidates.own_kernel(), *lists) if plans]
