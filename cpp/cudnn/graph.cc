@@ -49,7 +49,8 @@ class Reader {
     for (std::string word; words_ >> word;) Statement(word);
   }
 
-  std::vector<fe::NumericalNote_t> forbidden_notes;
+  std::vector<fe::NumericalNote_t> forbidden_notes, required_notes;
+  bool is_product = false;
   std::set<int64_t> blocked_engines;
   std::vector<Tensor> sums;
 
@@ -120,6 +121,7 @@ class Reader {
       return Declare(graph_.conv_dgrad(a, b, Convolution<fe::graph::Conv_dgrad_attributes>()));
     if (word == "wgrad")
       return Declare(graph_.conv_wgrad(b, a, Convolution<fe::graph::Conv_wgrad_attributes>()));
+    is_product = word == "matmul";
     if (word == "matmul") return Declare(graph_.matmul(a, b, fe::graph::Matmul_attributes()));
     Declare(graph_.pointwise(a, b, fe::graph::Pointwise_attributes().set_mode(kBinary.at(word))));
   }
@@ -132,6 +134,8 @@ class Reader {
       graph_.set_compute_data_type(type).set_intermediate_data_type(type);
     } else if (word == "forbid") {
       forbidden_notes.push_back(kNotes.at(Next<std::string>()));
+    } else if (word == "require") {
+      required_notes.push_back(kNotes.at(Next<std::string>()));
     } else if (word == "block") {
       blocked_engines.insert(Next<int64_t>());
     } else if (word == "input") {
@@ -190,12 +194,27 @@ struct Graph::State : fe::graph::Graph {
   std::string refusal = "every engine is ruled out by precision, determinism or the blocklist";
   int64_t built = -1, workspace = 0;
 
+  // For a matrix product the heuristic offers only the first of cuBLAS's kernels.
+  void AddKernelChoices() {
+    constexpr int64_t kCublasEngine = 0;
+    std::vector<fe::Knob> knobs;
+    if (get_knobs_for_engine(kCublasEngine, knobs).is_bad()) return;
+    for (const fe::Knob& knob : knobs) {
+      if (knob.type != fe::KnobType_t::KERNEL_CFG) continue;
+      for (int64_t choice = 1; choice < knob.maxValue; ++choice) {
+        if (create_execution_plan(kCublasEngine, {{knob.type, choice}}).is_bad()) return;
+      }
+    }
+  }
+
   fe::error_t FindEngines(cudnnHandle_t handle, const Reader& reader, const std::string& only) {
     fe::error_t status = validate();
     if (status.is_good()) status = build_operation_graph(handle);
     if (status.is_good()) status = create_execution_plans({fe::HeurMode_t::A, fe::HeurMode_t::FALLBACK});
     if (status.is_bad()) return status;
+    if (reader.is_product) AddKernelChoices();
     deselect_numeric_notes(reader.forbidden_notes);
+    select_numeric_notes(reader.required_notes);
     std::set<std::string> seen;
     for (int64_t index = 0; index < get_execution_plan_count(); ++index) {
       std::string name;

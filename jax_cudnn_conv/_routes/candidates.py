@@ -40,6 +40,11 @@ class Candidates:
     def precompiled(self, plans: list[Plan]) -> list[Plan]:
         return [plan for plan in plans if plan not in self.compiled_at_runtime]
 
+    def on_tensor_cores(self, plans: list[Plan]) -> list[Plan]:
+        """Of plans that differ only in their engine."""
+        names = cudnn_graph.on_tensor_cores(self._graph(plans[0])) if plans else ()
+        return [plan for plan in plans if plan.engine in names]
+
     def convolutions(self, form: Form) -> list[Plan]:
         """Plans that leave any epilogue to other kernels."""
         return self.engines(Plan("cudnn", form, fused=not self.problem.step.epilogue))

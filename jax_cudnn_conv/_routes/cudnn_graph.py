@@ -102,6 +102,13 @@ def engines(graph: str) -> list[Engine]:
         raise UnsupportedError(f"cuDNN has no engine: {' '.join(str(error).split())[:400]}") from None
 
 
+def on_tensor_cores(graph: str) -> set[str]:
+    try:
+        return {engine.name for engine in engines(f"{graph}\nrequire tensor_core")}
+    except UnsupportedError:
+        return set()
+
+
 def build(graph: str, engine: str, limit: int) -> int:
     """Builds the plan, and returns the bytes of its workspace."""
     gpu = native.gpu()

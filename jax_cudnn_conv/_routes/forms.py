@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Iterator
 
 from .._core.conv_pass import ROLES
+from . import cudnn_matmul
 from .pixel_blocks import PixelBlocks
 from .plan import Plan
 from .problem import Problem
@@ -21,7 +22,7 @@ _LAUNCH_SECONDS = 3e-6
 FULL_TILE = 64  # Fewer channels than this leave part of a tensor-core tile idle.
 _UNALIGNED_SLOWDOWN = 3
 _MOST_FOLDED_PIXELS = 32
-_LEAST_UNFOLDED_KERNEL_BYTES = 2**20
+_LEAST_UNFOLDED_KERNEL_BYTES = 2**19
 _MOST_WINDOWS_PER_KERNEL = 4  # In bytes.
 
 
@@ -97,7 +98,7 @@ def _forms(problem: Problem) -> Iterator[Form]:
         yield form
         if not is_aligned(form[0].inner(problem) if form else problem):
             yield (*form, PadChannels())
-    if problem.op == "dgrad" and max(problem.geometry.strides) == 1:
+    if problem.op == "dgrad" and max(problem.geometry.strides) == 1 and not cudnn_matmul.applies(problem):
         yield from ((AsFprop(), *form) for form in _forms(AsFprop().inner(problem)))
 
 

@@ -11,8 +11,10 @@ from .problem import Problem
 from .unfold import Unfold
 
 # A shorter pass is mostly its launch, and a longer one takes too long to time.
-_LEAST_SECONDS, _MOST_SECONDS = 7.5e-6, 0.02
+_LEAST_SECONDS, _MOST_SECONDS = 4e-6, 0.02
 _LEAST_FUSED_SECONDS = 8e-5  # Fused engines differ by a tenth or so, and each is slow to build.
+_MOST_PRODUCT_SECONDS = 7e-5  # A longer matrix product fills the GPU with any of its kernels.
+_MOST_SECONDS_FOR_ANY_ENGINE = 1e-5
 _UNLIKELY, _HOPELESS = 2.5, 8  # Times the best form's estimate.
 _AUTO_FORMS, _AUTO_ENGINES, _AUTO_FUSED_ENGINES = 4, 10, 3
 # With a larger kernel candidates are slow to compile, and some of those that XLA would try take minutes.
@@ -35,7 +37,9 @@ def _heuristic_misses(problem: Problem, estimates: dict[Form, float]) -> bool:
         return seconds >= _LEAST_FUSED_SECONDS / (4 if narrow else 1)
     if forms.unfolds(problem):
         return True
-    return seconds >= _LEAST_SECONDS and (narrow or not cudnn_matmul.applies(problem))
+    return seconds >= _LEAST_SECONDS and (
+        narrow or seconds < _MOST_PRODUCT_SECONDS or not cudnn_matmul.applies(problem)
+    )
 
 
 def worth_timing(candidates: Candidates) -> bool:
@@ -59,13 +63,24 @@ def _fused(candidates: Candidates, ranked: list[Form]) -> list[list[Plan]]:
     return [direct[:_AUTO_FUSED_ENGINES], folded[: _AUTO_FUSED_ENGINES - 1]]
 
 
+def _convolutions(candidates: Candidates, form: Form) -> list[Plan]:
+    """Far down cuDNN's list are engines without tensor cores, which take up to 10,000 times the best."""
+    plans = candidates.convolutions(form)
+    if forms.estimate(candidates.problem, form) < _MOST_SECONDS_FOR_ANY_ENGINE:
+        return plans
+    fast = candidates.on_tensor_cores(plans)
+    return [plan for rank, plan in enumerate(plans) if plan in fast or rank < (1 if fast else 5)]
+
+
 def _bare(candidates: Candidates, ranked: list[Form]) -> list[list[Plan]]:
     if candidates.problem.options.search == "exhaustive":
-        return [kind(form) for form in ranked for kind in (candidates.products, candidates.convolutions)]
+        return [
+            heat for form in ranked for heat in (candidates.products(form), _convolutions(candidates, form))
+        ]
 
     def few(form: Form) -> list[Plan]:
         plans = candidates.precompiled(candidates.products(form))
-        return (plans or candidates.precompiled(candidates.convolutions(form)))[:_AUTO_ENGINES]
+        return (plans or candidates.precompiled(_convolutions(candidates, form)))[:_AUTO_ENGINES]
 
     return [few(form) for rank, form in enumerate(ranked) if rank < _AUTO_FORMS or not form]
 
