@@ -30,53 +30,51 @@ def _layer(
 
 
 def convnext() -> list[Conv]:
-    """ConvNeXt-B at 224 pixels. Its pointwise layers are matrix products, so they are left out."""
-    layer = partial(_layer, "ConvNeXt", 128)
-    stages = (56, 128), (28, 256), (14, 512), (7, 1024)
+    """ConvNeXt-L at 224 pixels. Its pointwise layers are matrix products, so they are left out."""
+    layer = partial(_layer, "ConvNeXt", 64)
+    stages = (56, 192), (28, 384), (14, 768), (7, 1536)
     return [
-        layer((224, 224), 3, 128, 4, 4),
+        layer((224, 224), 3, 192, 4, 4),
         *(layer((side, side), width, width, 7, groups=width) for side, width in stages),
         *(layer((side, side), width, 2 * width, 2, 2) for side, width in stages[:-1]),
     ]
 
 
 def efficientnet() -> list[Conv]:
-    """EfficientNet-B0 at 224 pixels: the stem, and the first block of each stage that expands."""
-    layer = partial(_layer, "EfficientNet", 128)
-    layers = [layer((224, 224), 3, 32, 3, 2)]
-    side, width = 112, 16
-    for features, k, stride in (24, 3, 2), (40, 5, 2), (80, 3, 2), (112, 5, 1), (192, 5, 2), (320, 3, 1):
+    """EfficientNet-B3 at 300 pixels: the stem, and the first block of each stage that expands."""
+    layer = partial(_layer, "EfficientNet", 64)
+    layers = [layer((300, 300), 3, 40, 3, 2)]
+    side, width = 150, 24
+    for features, k, stride in (32, 3, 2), (48, 5, 2), (96, 3, 2), (136, 5, 1), (232, 5, 2), (384, 3, 1):
         wide = 6 * width
         layers.append(layer((side, side), width, wide, 1))
         layers.append(layer((side, side), wide, wide, k, stride, groups=wide))
-        side, width = side // stride, features
+        side, width = -(-side // stride), features
         layers.append(layer((side, side), wide, width, 1))
     return layers
 
 
 def hifi_gan() -> list[Conv]:
-    """HiFi-GAN V1's generator on 16 segments of 8,192 samples: a residual layer of each size per stage."""
+    """HiFi-GAN V3's generator on 16 segments of 8,192 samples: a residual layer of each size per stage."""
     layer = partial(_layer, "HiFi-GAN", 16)
-    layers = [layer((32,), 80, 512, 7), layer((8192,), 32, 1, 7)]
-    length, width = 32, 512
-    for stride in (8, 8, 2, 2):
+    layers = [layer((32,), 80, 256, 7)]
+    length, width = 32, 256
+    for stride in (8, 8, 4):
         layers.append(layer((length,), width, width // 2, 2 * stride, stride, transposed=True))
         length, width = length * stride, width // 2
-        layers += [layer((length,), width, width, k, dilation=d) for k, d in ((3, 1), (7, 3), (11, 5))]
+        layers += [layer((length,), width, width, k, dilation=d) for k, d in ((3, 2), (5, 6), (7, 12))]
     return layers
 
 
 def nnu_net() -> list[Conv]:
-    """nnU-Net's full-resolution 3D U-Net on two patches of 128 voxels a side, with four modalities."""
-    layer = partial(_layer, "nnU-Net", 2)
-    layers = [layer((128,) * 3, 4, 32, 3)]
+    """nnU-Net's full-resolution 3D U-Net on two patches of 64x192x160 voxels, with one modality."""
+    layer, patch = partial(_layer, "nnU-Net", 2), (64, 192, 160)
+    layers = [layer(patch, 1, 32, 3)]
     widths = 32, 64, 128, 256, 320, 320
     for level, (upper, lower) in enumerate(pairwise(widths)):
-        fine, coarse = (128 >> level,) * 3, (64 >> level,) * 3
+        fine, coarse = (tuple(side >> halvings for side in patch) for halvings in (level, level + 1))
         layers += [layer(fine, upper, lower, 3, 2), layer(coarse, lower, lower, 3)]
-        layers.append(layer(fine, 2 * upper, upper, 3))
-        if level:  # The top one is in the transposed set.
-            layers.append(layer(coarse, lower, upper, 2, 2, transposed=True))
+        layers += [layer(fine, 2 * upper, upper, 3), layer(coarse, lower, upper, 2, 2, transposed=True)]
     return layers
 
 

@@ -68,13 +68,15 @@ void LaunchNorm(DType type, int itemsize, int channels) {
   Finish(NormBackwardReduce(0, args));
 }
 
-DepthwiseAxis RandomAxis(bool last) {
+// With a `window`, its kernel and stride.
+DepthwiseAxis RandomAxis(bool last, const int* window) {
   DepthwiseAxis axis;
   do {
     axis.input = Between(1, last ? 30 : 8);
     axis.kernel = Between(1, last ? (Between(0, 5) ? 9 : 18) : 3);
     axis.stride = Between(0, 1) ? 1 : Between(2, 4);
     axis.dilation = Between(0, 2) ? 1 : Between(2, 4);
+    if (window) axis = {Between(1, 30), 0, window[0], window[1], 0, 1};
     axis.before = Between(-2, 9);
     const int span = axis.input + axis.before + Between(-2, 9) - axis.dilation * (axis.kernel - 1) - 1;
     axis.output = span < 0 ? 0 : span / axis.stride + 1;
@@ -82,17 +84,19 @@ DepthwiseAxis RandomAxis(bool last) {
   return axis;
 }
 
-void LaunchDepthwise(DType type, int itemsize, int channels) {
-  const int wide = kDepthwiseAccessBytes / itemsize, width = channels % wide ? 1 : wide,
+void LaunchDepthwise(DType type, int itemsize, int channels, bool sliding) {
+  constexpr int kWindows[][2] = {{3, 1}, {5, 1}, {7, 1}, {3, 2}, {5, 2}};
+  const int* window = sliding ? kWindows[Between(0, 4)] : nullptr;
+  const int wide = sliding ? 2 : kDepthwiseAccessBytes / itemsize, width = channels % wide ? 1 : wide,
             vectors = channels / width;
   DepthwiseArgs args{type};
   args.tiling = {width, vectors <= 64 ? vectors : Between(22, 64), Between(1, 7)};
   args.batch = Between(1, 2);
   args.channels = channels;
   size_t inputs = args.batch * channels, outputs = inputs, weights = channels;
-  const int rank = Between(1, 3);
+  const int rank = sliding ? 2 : Between(1, 3);
   for (int i = 0; i < 3; i++) {
-    args.axes[i] = i < 3 - rank ? DepthwiseAxis{1, 1, 1, 1, 0, 1} : RandomAxis(i == 2);
+    args.axes[i] = i < 3 - rank ? DepthwiseAxis{1, 1, 1, 1, 0, 1} : RandomAxis(i == 2, window);
     inputs *= args.axes[i].input;
     outputs *= args.axes[i].output;
     weights *= args.axes[i].kernel;
@@ -105,17 +109,19 @@ void LaunchDepthwise(DType type, int itemsize, int channels) {
     args.moments = floats(3 * channels);
     args.workspace = floats(3 * channels * args.tiling.blocks);
   }
-  const bool residual = Between(0, 1);
+  const bool residual = !sliding && Between(0, 1);
+  args.band_rows = Between(1, 30);
   args.a = x, args.b = w, args.out = y;
   args.residual = residual ? Allocate(outputs * itemsize) : nullptr;
-  Finish(DepthwiseFprop(0, args));
+  Finish((sliding ? SlidingFprop : DepthwiseFprop)(0, args));
+  if (sliding) args.moments = nullptr;
   args.a = y, args.out = x;
   args.residual = residual ? Allocate(inputs * itemsize) : nullptr;
-  Finish(DepthwiseDgrad(0, args));
+  Finish((sliding ? SlidingDgrad : DepthwiseDgrad)(0, args));
   args.a = x, args.b = y, args.out = w;
   args.parts = Between(1, 12);
   args.workspace = floats(args.parts * weights);
-  Finish(DepthwiseWgrad(0, args));
+  Finish((sliding ? SlidingWgrad : DepthwiseWgrad)(0, args));
 }
 
 void LaunchTrial(DType type, int itemsize) {
@@ -139,7 +145,10 @@ int main(int argc, char** argv) {
   for (int round = atoi(argv[1]); round > 0; round--) {
     const int type = Between(0, 3), channels = kChannels[Between(0, 8)];
     LaunchNorm(DType(type), kItemsizes[type], channels);
-    if (DType(type) != DType::kF64) LaunchDepthwise(DType(type), kItemsizes[type], channels);
+    if (DType(type) != DType::kF64) {
+      LaunchDepthwise(DType(type), kItemsizes[type], channels, false);
+      LaunchDepthwise(DType(type), kItemsizes[type], channels + channels % 2, true);
+    }
     LaunchTrial(DType(type), kItemsizes[type]);
     for (void* memory : allocations) cudaFree(memory);
     allocations.clear();

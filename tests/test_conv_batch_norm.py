@@ -58,6 +58,8 @@ def test_plain(problem):
     "conv-norm-depthwise",
     {
         "strided-odd-channels": ConvNorm((9, 11), (5, 5), (5, 5), groups=5, strides=2, padding="SAME"),
+        "5x5-strided": ConvNorm((19, 11), (5, 5), (6, 6), "bfloat16", groups=6, strides=2, padding=2),
+        "7x7": ConvNorm((9, 11), (7, 7), (10, 10), groups=10, padding=3),
         "1d-multiplier": ConvNorm((33,), (4,), (4, 12), "float16", groups=4, dilation=2),
         "3d": ConvNorm((4, 5, 3), (3, 3, 3), (12, 12), "bfloat16", groups=12, padding=1),
         "many-blocks": ConvNorm((57, 55), (3, 3), (36, 36), "float16", groups=36, batch=3, padding=1),

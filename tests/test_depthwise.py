@@ -3,8 +3,12 @@
 import itertools
 
 import pytest
+from planning import make_problem
 from problems import Conv
 from routes import over_routes
+
+from jax_cudnn_conv._core.conv_pass import Epilogue
+from jax_cudnn_conv._routes.plan import Plan, route_of
 
 
 def depthwise(sizes, window, channels, dtype="float32", multiplier=1, **others):
@@ -26,6 +30,26 @@ def widths_by_strides():
         )
         for width in (*range(1, 10), 31)
         for stride in (1, 2, 3 + width % 2)
+    }  # fmt: skip
+
+
+def sliding_windows():
+    """Each window in each type, in a rotation of sizes, paddings and epilogues."""
+    sizes = itertools.cycle([(9, 19), (23, 8), (7, 7), (12, 33)])
+    paddings = itertools.cycle(
+        ["SAME", 0, ((3, 0), (2, 5)), ((-1, 8), (9, -2)), 1, "SAME_LOWER", ((2, 2), (-1, 3))]
+    )
+    epilogues = itertools.cycle(
+        [{}, {"bias": True}, {"bias": True, "activation": "silu"}, {"activation": "relu6"}]
+    )
+    windows = (3, 1), (5, 1), (7, 1), (3, 2), (5, 2)
+    return {
+        f"{size}x{size}-stride-{stride}-{dtype}": depthwise(
+            next(sizes), (size, size), channels, dtype,
+            strides=stride, padding=next(paddings), **next(epilogues),
+        )
+        for size, stride in windows
+        for dtype, channels in (("bfloat16", 6), ("float16", 144), ("float32", 34))
     }  # fmt: skip
 
 
@@ -52,6 +76,7 @@ GEOMETRIES = {
     ),
     "float64": depthwise((7, 6), (3, 3), 4, "float64", padding=1),
     "transposed": depthwise((5, 6), (4, 4), 8, "bfloat16", strides=2, padding=1, transposed=True),
+    "transposed-sliding": depthwise((5, 6), (5, 5), 8, strides=2, padding=1, bias=True, transposed=True),
     "transposed-1d": depthwise((9,), (7,), 5, strides=3, output_padding=2, transposed=True),
     "transposed-3d": depthwise(
         (3, 4, 3), (2, 3, 3), 4, "float16", strides=2, padding="SAME", transposed=True
@@ -94,6 +119,29 @@ EPILOGUES = {
 @pytest.mark.parametrize("name", widths_by_strides())
 def test_the_kernels_at_each_width_and_stride(name):
     widths_by_strides()[name].but(implementation="cuda").check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", sliding_windows())
+def test_the_sliding_kernels(name):
+    sliding_windows()[name].but(implementation="cuda").check()
+
+
+@pytest.mark.parametrize(
+    ("change", "slides"),
+    [
+        ({}, True),
+        ({"kernel": 5, "stride": 2}, True),
+        ({"kernel": 7, "stride": 2}, False),
+        ({"dilation": 2}, False),
+        ({"size": (20,)}, False),
+        ({"channels": (7, 7), "groups": 7}, False),
+        ({"epilogue": Epilogue(residual=True)}, False),
+    ],
+)
+def test_only_plain_square_windows_slide(change, slides):
+    problem = make_problem(**{"op": "fprop", "size": (20, 20), "kernel": 3, "groups": 8} | change)
+    assert route_of(Plan("cuda"), problem).engine.endswith("sliding") == slides
 
 
 @over_routes("depthwise", GEOMETRIES, on_gpu=TILINGS)

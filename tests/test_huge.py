@@ -50,6 +50,7 @@ def inside(indices, box):
         pytest.param(DEPTHWISE.but(sizes=(40, 41)), id="small"),
         huge(DEPTHWISE, name="depthwise-default"),
         huge(DEPTHWISE.but(implementation="cuda"), name="depthwise-cuda"),
+        huge(DEPTHWISE.but(sizes=(26800, 26800), channels=(3, 3), groups=3), name="depthwise-odd-channels"),
         huge(VOLUME, name="volume-default"),
         huge(VOLUME.but(implementation="cudnn"), name="volume-cudnn"),
     ],

@@ -107,7 +107,9 @@ cudaError_t BackwardApply(Call& call) {
   return NormBackwardApply(call.stream, args);
 }
 
-template <cudaError_t (*kLaunch)(cudaStream_t, const DepthwiseArgs&)>
+using DepthwiseLaunch = cudaError_t (*)(cudaStream_t, const DepthwiseArgs&);
+
+template <DepthwiseLaunch kGeneral, DepthwiseLaunch kSliding>
 cudaError_t Depthwise(Call& call) {
   DepthwiseArgs args{call.Type(), call.GetTiling()};
   args.batch = call.Data().dimensions().front();
@@ -125,7 +127,9 @@ cudaError_t Depthwise(Call& call) {
   args.out = call.buffers.Take();
   args.moments = call.buffers.Take<float>(call.Flag("moments"));
   args.workspace = call.buffers.Take<float>();
-  return kLaunch(call.stream, args);
+  if (!call.attributes.contains("band_rows")) return kGeneral(call.stream, args);
+  args.band_rows = call.Int("band_rows");
+  return kSliding(call.stream, args);
 }
 
 // Its operands only make it wait for them.
@@ -171,9 +175,9 @@ Handlers KernelHandlers() {
           {"jcc_norm_apply", Stages<Apply>()},
           {"jcc_norm_backward_reduce", Stages<BackwardReduce>()},
           {"jcc_norm_backward_apply", Stages<BackwardApply>()},
-          {"jcc_depthwise_fprop", Stages<Depthwise<DepthwiseFprop>>()},
-          {"jcc_depthwise_dgrad", Stages<Depthwise<DepthwiseDgrad>>()},
-          {"jcc_depthwise_wgrad", Stages<Depthwise<DepthwiseWgrad>>()},
+          {"jcc_depthwise_fprop", Stages<Depthwise<DepthwiseFprop, SlidingFprop>>()},
+          {"jcc_depthwise_dgrad", Stages<Depthwise<DepthwiseDgrad, SlidingDgrad>>()},
+          {"jcc_depthwise_wgrad", Stages<Depthwise<DepthwiseWgrad, SlidingWgrad>>()},
           {"jcc_clock", Stages<Clock>()},
           {"jcc_noise", Stages<Noise>()},
           {"jcc_digest", Stages<Summarise>()}};

@@ -27,6 +27,7 @@ struct DepthwiseArgs {
 
   float* workspace;  // With moments: (3, tiling.blocks, channels). wgrad: (parts, *K, channels).
   int parts;
+  int band_rows;  // The rows of y that a sliding window goes down.
 };
 
 constexpr int kDepthwiseAccessBytes = 8;
@@ -34,5 +35,11 @@ constexpr int kDepthwiseAccessBytes = 8;
 cudaError_t DepthwiseFprop(cudaStream_t stream, const DepthwiseArgs& args);
 cudaError_t DepthwiseDgrad(cudaStream_t stream, const DepthwiseArgs& args);
 cudaError_t DepthwiseWgrad(cudaStream_t stream, const DepthwiseArgs& args);
+
+// Faster, for 2D windows without dilation: 3x3, 5x5 and 7x7, and the first two with a stride of 2. They take
+// a tiling 2 channels wide, and no residual. Only fprop gives moments.
+cudaError_t SlidingFprop(cudaStream_t stream, const DepthwiseArgs& args);
+cudaError_t SlidingDgrad(cudaStream_t stream, const DepthwiseArgs& args);
+cudaError_t SlidingWgrad(cudaStream_t stream, const DepthwiseArgs& args);
 
 }  // namespace jcc

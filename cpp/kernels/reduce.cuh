@@ -116,14 +116,22 @@ struct RunningMoments {
   A count = 0, sum[V] = {}, squares[V] = {};
   Pack<T, V> origin = {};
 
-  __device__ void Add(const Pack<T, V>& values) {
-    if (count == 0) origin = values;
-    count += 1;
+  __device__ void Add(const Pack<T, V>& values) { Add<1>({values}, 1); }
+
+  // Those of `rows` whose bit is set, as the first one's must be. It has no branch for each.
+  template <int N>
+  __device__ __forceinline__ void Add(const Pack<T, V> (&rows)[N], uint32_t counted) {
+    if (count == 0) origin = rows[0];
+    count += __popc(counted);
 #pragma unroll
-    for (int v = 0; v < V; ++v) {
-      const A deviation = values[v] - origin[v];
-      sum[v] += deviation;
-      squares[v] += deviation * deviation;
+    for (int i = 0; i < N; ++i) {
+      const Pack<T, V> values = counted >> i & 1 ? rows[i] : origin;
+#pragma unroll
+      for (int v = 0; v < V; ++v) {
+        const A deviation = values[v] - origin[v];
+        sum[v] += deviation;
+        squares[v] += deviation * deviation;
+      }
     }
   }
 

@@ -6,7 +6,7 @@
 namespace jcc {
 namespace {
 
-constexpr int kThreads = 1024, kMostBlocks = 1024, kDigestSeed = -1;
+constexpr int kThreads = 1024, kMostBlocks = 1024, kDigestSeed = 99;
 
 __device__ uint64_t Now() {
   uint64_t time;

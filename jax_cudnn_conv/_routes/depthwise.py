@@ -7,7 +7,7 @@ from jax import Array
 
 from .._core.errors import UnsupportedError
 from .._core.geometry import Axis
-from . import native
+from . import native, sliding
 from .problem import Problem
 from .route import Route
 from .tiling import Tiling, ceil_div, parts_within
@@ -55,21 +55,33 @@ def _check(problem: Problem) -> None:
         raise UnsupportedError("the depthwise kernels need fewer than 2^30 rows, columns and weights")
 
 
+def _division(problem: Problem) -> tuple[Tiling, int, int]:
+    """The general kernels' tiling, their blocks along the rows, and wgrad's parts."""
+    tiling = Tiling.of(problem.channels_in, problem.dtype.itemsize, _ACCESS_BYTES, _MOST_LANES)
+    blocks = min(tiling.blocks_in(_DATA_WAVES), ceil_div(_strips(problem), tiling.block_rows))
+    if problem.step.epilogue.moments:
+        waves = _MOMENTS_WAVES if blocks == tiling.blocks_in(_DATA_WAVES) else 1
+        blocks = min(blocks, tiling.blocks_in(waves))
+    workers = tiling.blocks_in(_FILTER_WAVES) * tiling.block_rows
+    parts = max(1, min(workers // _tap_groups(problem), _strips(problem) // _LEAST_STRIPS_PER_PART))
+    return tiling, blocks, parts
+
+
 def route(problem: Problem) -> Route:
     _check(problem)
-    epilogue, channels, limit = problem.step.epilogue, problem.channels_in, problem.options.workspace_limit
-    tiling = Tiling.of(channels, problem.dtype.itemsize, _ACCESS_BYTES, _MOST_LANES)
-    blocks = min(tiling.blocks_in(_DATA_WAVES), ceil_div(_strips(problem), tiling.block_rows))
-    parts = workspace = 0
+    epilogue, band = problem.step.epilogue, {}
+    if sliding.applies(problem):
+        tiling, blocks, rows = sliding.division(problem)
+        parts, band = blocks, {"band_rows": np.int64(rows)}
+    else:
+        tiling, blocks, parts = _division(problem)
+    workspace = 0
     if problem.op == "wgrad":
-        workers = tiling.blocks_in(_FILTER_WAVES) * tiling.block_rows
-        parts = max(1, min(workers // _tap_groups(problem), _strips(problem) // _LEAST_STRIPS_PER_PART))
-        parts = parts_within(limit, parts, 4 * problem.size("w"))
+        parts = parts_within(problem.options.workspace_limit, parts, 4 * problem.size("w"))
         workspace = parts * 4 * problem.size("w")
     elif epilogue.moments:
-        waves = _MOMENTS_WAVES if blocks == tiling.blocks_in(_DATA_WAVES) else 1
-        blocks = parts_within(limit, min(blocks, tiling.blocks_in(waves)), 3 * 4 * channels)
-        workspace = blocks * 3 * 4 * channels
+        blocks = parts_within(problem.options.workspace_limit, blocks, 3 * 4 * problem.channels_in)
+        workspace = blocks * 3 * 4 * problem.channels_in
 
     axes = [Axis(1)] * (3 - problem.geometry.rank) + list(problem.geometry.axes)
     attributes = tiling.attributes(blocks, epilogue.activation) | {
@@ -80,6 +92,7 @@ def route(problem: Problem) -> Route:
         "bias": epilogue.bias,
         "residual": epilogue.residual,
         "moments": epilogue.moments,
+        **band,
     }
     name = f"depthwise_{problem.op}"
 
@@ -87,4 +100,4 @@ def route(problem: Problem) -> Route:
         operands = [a, b, *(v.astype(np.float32) if v.ndim == 1 else v for v in addends)]  # The bias.
         return native.call(name, problem.results, operands, attributes, workspace)
 
-    return Route("cuda", run, name, workspace)
+    return Route("cuda", run, name + " sliding" * bool(band), workspace)

@@ -1,0 +1,50 @@
+"""When a depthwise convolution runs as a sliding window, and how it is cut up: cpp/kernels/sliding.cuh."""
+
+from .problem import Problem
+from .tiling import RESIDENT_BLOCKS, Tiling, ceil_div
+
+_WINDOWS = {(3, 1), (5, 1), (7, 1), (3, 2), (5, 2)}  # Kernel sizes with their strides.
+_CHANNELS_PER_THREAD = 2
+_MOST_LANES = 64
+_BAND_COUNTS = (*range(1, 16), *(2**i for i in range(4, 16)))
+
+
+def applies(problem: Problem) -> bool:
+    geometry, epilogue = problem.geometry, problem.step.epilogue
+    windows = set(zip(geometry.kernel_size, geometry.strides))
+    return (
+        geometry.dilation == (1, 1)
+        and len(windows) == 1
+        and windows <= _WINDOWS
+        and problem.channels_in % _CHANNELS_PER_THREAD == 0
+        and not (epilogue.residual or (epilogue.moments and problem.op != "fprop"))
+    )
+
+
+def division(problem: Problem) -> tuple[Tiling, int, int]:
+    """The tiling, the blocks along the rows, and the rows in a band."""
+    itemsize, (taps, _), (stride, _) = (
+        problem.dtype.itemsize,
+        problem.geometry.kernel_size,
+        problem.geometry.strides,
+    )
+    tiling = Tiling.of(problem.channels_in, itemsize, _CHANNELS_PER_THREAD * itemsize, _MOST_LANES)
+    resident = tiling.blocks_in((2 if taps == 3 else 1) / RESIDENT_BLOCKS)
+    height, width = (
+        ceil_div(axis.size + axis.before % stride, stride) if problem.op == "dgrad" else axis.output
+        for axis in problem.geometry.axes
+    )
+    wide = stride == 1 and (taps == 5 or (taps == 3 and itemsize == 2))
+    columns = problem.batch * ceil_div(width, 8 if wide else 4)
+
+    def blocks(rows: int) -> int:
+        return ceil_div(columns * ceil_div(height, rows), tiling.block_rows)
+
+    def steps(rows: int) -> int:
+        """Short bands fill the last wave better, but each has to read its way in."""
+        return ceil_div(blocks(rows), resident) * (rows + ceil_div(taps, stride) + 1)
+
+    rows = min((ceil_div(height, count) for count in _BAND_COUNTS), key=steps)
+    # Each block of a reduction has a part to merge, so few take turns. Otherwise many balance better.
+    reduces = problem.op == "wgrad" or problem.step.epilogue.moments
+    return tiling, min(blocks(rows), resident if reduces else tiling.blocks_in(32)), rows
