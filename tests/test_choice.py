@@ -145,6 +145,14 @@ def test_a_kernel_larger_than_the_data_is_tried_unfolded(machine):
     assert machine.choose(shape, batch=256).plan.route == "cudnn"
 
 
+def test_such_an_fprop_is_tried_tap_by_tap_within_the_workspace_limit(machine):
+    machine.seconds = lambda plan: 1e-5 if plan.route == "cudnn_taps" else 1e-4
+    shape = {"op": "fprop", "size": (7, 7), "kernel": 3, "channels": (256, 256), "batch": 1}
+    assert machine.choose(shape).plan.route == "cudnn_taps"
+    assert machine.choose(shape).reason == "timed, from the cache"
+    assert machine.choose(shape, workspace_limit_mb=0.1).plan.route == "cudnn"
+
+
 def test_rewrites_are_candidates(machine):
     machine.seconds = lambda plan: 1e-5 if plan.rewrites else 1e-4
     assert isinstance(machine.choose(STEM, batch=64).plan.rewrites[0], PixelBlocks)

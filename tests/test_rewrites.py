@@ -10,7 +10,7 @@ from planning import make_problem, random_operands
 
 from jax_cudnn_conv._core.activations import Activation
 from jax_cudnn_conv._core.conv_pass import Epilogue
-from jax_cudnn_conv._routes import forms
+from jax_cudnn_conv._routes import cudnn_taps, forms
 from jax_cudnn_conv._routes.pixel_blocks import PixelBlocks
 from jax_cudnn_conv._routes.plan import Plan, route_of
 from jax_cudnn_conv._routes.rewrites import MergeGroups, RepeatChannels
@@ -61,6 +61,17 @@ def test_unfolding_is_exact(x64, shape, op):
     plan = Plan("xla", (Unfold(),))
     assert Plan.from_json(json.loads(json.dumps(plan.to_json()))) == plan
     assert_plans_match(make_problem(op, dtype="float64", **SHAPES[shape]), [plan])
+
+
+@pytest.mark.parametrize("shape", ["stem", "dilated", "cropped", "wide padding", "patches"])
+def test_each_taps_product_shifts_into_place(x64, shape):
+    problem = make_problem("fprop", dtype="float64", **SHAPES[shape] | {"stride": 1})
+    x, w = random_operands(problem)
+    products = x.reshape(-1, x.shape[-1]) @ w.reshape(-1, *w.shape[-2:])
+    assert products.shape == cudnn_taps.buffers(problem)[0].shape
+    np.testing.assert_allclose(
+        cudnn_taps.shifted_sum(problem, products), problem.step.twin(x, w)[0], atol=1e-11
+    )
 
 
 def test_pixel_blocks_take_an_epilogue_along(x64):

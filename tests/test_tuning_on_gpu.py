@@ -114,6 +114,15 @@ def test_unfolded_on_cudnn(op):
     assert_right(problem, candidates.built(plan))
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_tap_by_tap_on_cudnn(dtype):
+    problem = make_problem("fprop", (5, 6), 3, padding=(1, 2), channels=(256, 240), dtype=dtype)
+    candidates = Candidates(problem)
+    assert_right(
+        problem, candidates.built(next(p for p in shortlisted(candidates) if p.route == "cudnn_taps"))
+    )
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64"])
 def test_trials_tell_right_results_from_wrong_ones(dtype):
     problem = make_problem("fprop", **SAME, dtype=dtype)

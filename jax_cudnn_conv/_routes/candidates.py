@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from .._core.errors import UnsupportedError
-from . import cudnn_graph, cudnn_matmul, depthwise, forms
+from . import cudnn_graph, cudnn_matmul, cudnn_taps, depthwise, forms
 from .forms import Form
 from .plan import CUDNN_ROUTES, Plan
 from .problem import Problem
@@ -53,6 +53,11 @@ class Candidates:
         """The same, for a form that is a matrix product."""
         plan = Plan("cudnn_matmul", form, fused=not self.problem.step.epilogue)
         return self.engines(plan) if cudnn_matmul.applies(plan.problems(self.problem)[-1]) else []
+
+    def by_taps(self) -> list[Plan]:
+        problem, plan = self.problem, Plan("cudnn_taps")
+        fits = plan.copied_bytes(problem) <= problem.options.workspace_limit
+        return self.engines(plan) if cudnn_taps.applies(problem) and fits else []
 
     def fused(self) -> list[Plan]:
         flips = self.problem.op == "dgrad" and max(self.problem.geometry.strides) == 1

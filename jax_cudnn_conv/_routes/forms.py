@@ -22,8 +22,8 @@ _LAUNCH_SECONDS = 3e-6
 FULL_TILE = 64  # Fewer channels than this leave part of a tensor-core tile idle.
 _UNALIGNED_SLOWDOWN = 3
 _MOST_FOLDED_PIXELS = 32
-_LEAST_UNFOLDED_KERNEL_BYTES = 2**19
-_MOST_WINDOWS_PER_KERNEL = 4  # In bytes.
+_LEAST_HEAVY_KERNEL_BYTES = 2**19
+_MOST_COPIES_PER_KERNEL = 4
 
 
 def is_aligned(problem: Problem) -> bool:
@@ -80,14 +80,14 @@ def _merged_groups(problem: Problem) -> Iterator[MergeGroups]:
         yield from map(MergeGroups, counts)
 
 
-def unfolds(problem: Problem) -> bool:
-    """Whether the kernel is large, and not much smaller than all of its windows together."""
-    geometry, windows = problem.geometry, problem.size("y") // problem.channels_out
+def kernel_outweighs(problem: Problem, channels: int) -> bool:
+    """Whether the kernel is large, and not much smaller than so many channels for each tap of each output."""
+    geometry, outputs = problem.geometry, problem.size("y") // problem.channels_out
     return (
         geometry.groups == 1 < geometry.taps
         and is_aligned(problem)
-        and problem.bytes("w") >= _LEAST_UNFOLDED_KERNEL_BYTES
-        and windows < _MOST_WINDOWS_PER_KERNEL * problem.channels_out
+        and problem.bytes("w") >= _LEAST_HEAVY_KERNEL_BYTES
+        and outputs * geometry.taps * channels < _MOST_COPIES_PER_KERNEL * problem.size("w")
     )
 
 
@@ -112,7 +112,7 @@ def ranked(problem: Problem) -> list[Form]:
     crops = any(min(axis.before, axis.balanced().after) < 0 for axis in problem.geometry.axes)
     needed: Form = (ExplicitPadding(),) if crops else ()
     forms = [(*needed, *form) for form in _forms(needed[0].inner(problem) if crops else problem)]
-    forms += [(Unfold(),)] * unfolds(problem)
+    forms += [(Unfold(),)] * kernel_outweighs(problem, problem.channels_in)
     return sorted(_within_limit(problem, dict.fromkeys(forms)), key=lambda form: estimate(problem, form))
 
 

@@ -9,7 +9,7 @@ from jax import Array
 
 from .._core.errors import UnsupportedError
 from .._core.norm_passes import Statistics, moments
-from . import cudnn_conv, cudnn_matmul, depthwise, norm_kernels
+from . import cudnn_conv, cudnn_matmul, cudnn_taps, depthwise, norm_kernels
 from .pixel_blocks import PixelBlocks
 from .problem import Problem
 from .rewrites import AsFprop, ExplicitPadding, MergeGroups, PadChannels, RepeatChannels, Rewrite
@@ -20,12 +20,12 @@ _REWRITES: dict[str, Any] = {
     kind.name: kind
     for kind in (AsFprop, ExplicitPadding, MergeGroups, PadChannels, PixelBlocks, RepeatChannels, Unfold)
 }
-CUDNN_ROUTES = {"cudnn": cudnn_conv, "cudnn_matmul": cudnn_matmul}
+CUDNN_ROUTES = {"cudnn": cudnn_conv, "cudnn_matmul": cudnn_matmul, "cudnn_taps": cudnn_taps}
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    route: str  # "cudnn", "cudnn_matmul", "cuda" or "xla"
+    route: str  # One of CUDNN_ROUTES, "cuda" or "xla".
     rewrites: tuple[Rewrite, ...] = ()
     fused: bool = True  # False leaves the epilogue to separate kernels.
     engine: str = ""
@@ -40,7 +40,8 @@ class Plan:
 
     def copied_bytes(self, problem: Problem) -> int:
         problems = self.problems(problem)
-        return sum(b.bytes(rewrite.copies(a)) for rewrite, a, b in zip(self.rewrites, problems, problems[1:]))
+        copies = [b.bytes(rewrite.copies(a)) for rewrite, a, b in zip(self.rewrites, problems, problems[1:])]
+        return sum(copies) + (cudnn_taps.scratch_bytes(problems[-1]) if self.route == "cudnn_taps" else 0)
 
     def to_json(self) -> dict[str, Any]:
         rewrites = [{"name": rewrite.name, **dataclasses.asdict(rewrite)} for rewrite in self.rewrites]
@@ -59,7 +60,7 @@ class Plan:
         )
 
     def __str__(self) -> str:
-        product = ["matmul"] * (self.route == "cudnn_matmul")
+        product = [self.route.removeprefix("cudnn_")] * self.route.startswith("cudnn_")
         return " ".join(
             [*map(str, self.rewrites), *product, self.engine or self.route] + ["unfused"] * (not self.fused)
         )

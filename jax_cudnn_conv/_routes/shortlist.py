@@ -35,7 +35,7 @@ def _heuristic_misses(problem: Problem, estimates: dict[Form, float]) -> bool:
         return False
     if epilogue:
         return seconds >= _LEAST_FUSED_SECONDS / (4 if narrow else 1)
-    if forms.unfolds(problem):
+    if forms.kernel_outweighs(problem, min(problem.group_channels)):
         return True
     return seconds >= _LEAST_SECONDS and (
         narrow or seconds < _MOST_PRODUCT_SECONDS or not cudnn_matmul.applies(problem)
@@ -106,6 +106,8 @@ def heats(candidates: Candidates, unfused: Plan | None) -> list[list[Plan]]:
         if unfused
         else _bare(candidates, ranked[:1] + unfolded + ranked[1:])
     )
+    if forms.kernel_outweighs(problem, problem.channels_out):
+        lists.append(candidates.precompiled(candidates.by_taps()))
     # XLA tunes each convolution itself, over the same engines, for a second or more.
     xla = search == "exhaustive" and not candidates.forced
     if xla and () in ranked and problem.geometry.taps <= _MOST_ORDINARY_TAPS:

@@ -17,7 +17,7 @@ from .problem import Problem
 from .rewrites import Rewrite
 
 
-def _sources(geometry: Geometry) -> np.ndarray:
+def sources(geometry: Geometry) -> np.ndarray:
     """For each output and tap, the pixel that it reads, or one past the last for padding."""
     rank, pixels = geometry.rank, math.prod(geometry.input_size)
     grid = np.indices(geometry.output_size + geometry.kernel_size, sparse=True)
@@ -29,12 +29,12 @@ def _sources(geometry: Geometry) -> np.ndarray:
 
 
 def _readers(geometry: Geometry) -> np.ndarray:
-    """For each pixel, the entries of `_sources` that read it, filled up with one past the last."""
-    sources, pixels = _sources(geometry).ravel(), math.prod(geometry.input_size)
-    entries = np.argsort(sources, kind="stable")[: np.count_nonzero(sources < pixels)]
-    pixel = sources[entries]
+    """For each pixel, the entries of `sources` that read it, filled up with one past the last."""
+    read, pixels = sources(geometry).ravel(), math.prod(geometry.input_size)
+    entries = np.argsort(read, kind="stable")[: np.count_nonzero(read < pixels)]
+    pixel = read[entries]
     column = np.arange(pixel.size) - np.searchsorted(pixel, pixel)
-    readers = np.full((pixels, column.max(initial=0) + 1), sources.size)
+    readers = np.full((pixels, column.max(initial=0) + 1), read.size)
     readers[pixel, column] = entries
     return readers
 
@@ -44,6 +44,11 @@ def _rows(data: Array, table: np.ndarray, channels: int) -> Array:
     rows = data.reshape(len(data), -1, channels)
     taken = jnp.take(rows, table.astype(np.int32), axis=1, mode="clip")
     return jnp.where(table[..., None] < rows.shape[1], taken, 0)
+
+
+def sum_of_rows(data: Array, table: np.ndarray, channels: int) -> Array:
+    """Over the table's last axis, for each sample."""
+    return _rows(data, table, channels).sum(-2, accumulator_type(data.dtype)).astype(data.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +63,7 @@ class Unfold(Rewrite):
         return "x"
 
     def map_x(self, problem: Problem, x: Array) -> Array:
-        return _rows(x, _sources(problem.geometry), problem.channels_in).reshape(
+        return _rows(x, sources(problem.geometry), problem.channels_in).reshape(
             self.inner(problem).shape("x")
         )
 
@@ -69,5 +74,4 @@ class Unfold(Rewrite):
         """A gather for x as well. JAX's transpose would be a scatter, with atomic sums in the data's type."""
         if role != "x":
             return super().transposed(problem, role, value)
-        terms = _rows(value, _readers(problem.geometry), problem.channels_in)
-        return terms.sum(2, accumulator_type(value.dtype)).astype(value.dtype).reshape(problem.shape("x"))
+        return sum_of_rows(value, _readers(problem.geometry), problem.channels_in).reshape(problem.shape("x"))

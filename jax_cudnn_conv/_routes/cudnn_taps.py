@@ -1,0 +1,65 @@
+"""fprop as a batch of matrix products, one for each tap, whose results are shifted and added.
+
+Like unfolding it takes the kernel as it lies, and it fills a GPU even with few pixels.
+"""
+
+import math
+
+import jax
+import numpy as np
+from jax import Array
+
+from .._core.errors import UnsupportedError
+from . import blocklist, cudnn_graph, native, unfold
+from .cudnn_graph import GraphWriter
+from .problem import Problem
+from .route import Route
+
+
+def applies(problem: Problem) -> bool:
+    geometry = problem.geometry
+    if problem.exact:  # As in cudnn_matmul.
+        return False
+    return (
+        problem.op == "fprop" and max(*geometry.strides, geometry.groups) == 1 and not problem.step.epilogue
+    )
+
+
+def buffers(problem: Problem) -> list[jax.ShapeDtypeStruct]:
+    """What the graph writes."""
+    pixels = problem.size("x") // problem.channels_in
+    return [jax.ShapeDtypeStruct((problem.geometry.taps, pixels, problem.channels_out), problem.dtype)]
+
+
+def scratch_bytes(problem: Problem) -> int:
+    return buffers(problem)[0].size * problem.dtype.itemsize
+
+
+def graph(problem: Problem) -> str:
+    if not applies(problem):
+        raise UnsupportedError("only a bare fprop without strides or groups runs tap by tap")
+    taps, pixels, outs = buffers(problem)[0].shape
+    writer = GraphWriter(problem.dtype, *blocklist.ruled_out(problem, native.gpu()))
+    x = writer.input((1, pixels, problem.channels_in), problem.dtype, in_order=True)
+    w = writer.input((taps, problem.channels_in, outs), problem.dtype, in_order=True)
+    writer.node("matmul", [x, w], [], writer.buffer((taps, pixels, outs), problem.dtype, in_order=True))
+    return str(writer)
+
+
+def shifted_sum(problem: Problem, products: Array) -> Array:
+    sources, pixels = unfold.sources(problem.geometry), math.prod(problem.geometry.input_size)
+    images = np.arange(problem.geometry.taps) * problem.batch + np.arange(problem.batch)[:, None, None]
+    table = np.where(sources < pixels, images * pixels + sources, math.prod(products.shape[:2]))
+    return unfold.sum_of_rows(products[None], table, problem.channels_out).reshape(problem.shape("y"))
+
+
+def route(problem: Problem, engine: str, workspace: int) -> Route:
+    text = graph(problem)
+    cudnn_graph.build_ahead(text, engine, workspace)
+
+    def run(*operands: Array) -> list[Array]:
+        attributes = {"graph": text, "engine": engine}
+        (products,) = native.call("cudnn_conv_fprop", buffers(problem), operands, attributes, workspace)
+        return [shifted_sum(problem, products)]
+
+    return Route("cudnn", run, engine, workspace)
