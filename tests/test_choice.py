@@ -116,9 +116,10 @@ def test_auto_times_a_few_and_exhaustive_times_xla_too(machine, caplog):
     assert "eng3" not in {plan.engine for plan in machine.timed}
 
 
-@pytest.mark.parametrize(
-    "change", [{"size": (12, 12), "batch": 1, "channels": (64, 64)}, {"kernel": 1, "batch": 256}]
-)
+TINY = {"size": (12, 12), "batch": 1, "channels": (64, 64)}
+
+
+@pytest.mark.parametrize("change", [TINY, TINY | {"padding": (-1, 0)}, {"kernel": 1, "batch": 256}])
 def test_auto_leaves_tiny_problems_and_large_matrix_products_untimed(machine, change):
     machine.choose(FLOAT32 | change)
     assert not machine.timed

@@ -31,6 +31,7 @@ class Tensor(NamedTuple):
     shape: Shape
     dtype: np.dtype
     in_order: bool = False  # cuDNN gets the dimensions as they are, rather than with the last one second.
+    repeated: bool = False  # Memory holds one slice of the first dimension, which stands for all.
 
     def __str__(self) -> str:
         last = len(self.shape) - 1
@@ -39,6 +40,7 @@ class Tensor(NamedTuple):
             [self.shape[axis] for axis in order],
             [math.prod(self.shape[axis + 1 :]) for axis in order],
         )
+        strides[0] *= not self.repeated
         return f"{self.number} {np.dtype(self.dtype)} {listed(dims)} {listed(strides)}"
 
 
@@ -65,8 +67,8 @@ class GraphWriter:
     def virtual(self, like: Tensor) -> Tensor:
         return like._replace(number=next(self._virtual), dtype=self._compute)
 
-    def input(self, shape: Shape, dtype: Any, in_order: bool = False) -> Tensor:
-        tensor = self.buffer(shape, dtype, in_order)
+    def input(self, shape: Shape, dtype: Any, in_order: bool = False, repeated: bool = False) -> Tensor:
+        tensor = self.buffer(shape, dtype, in_order)._replace(repeated=repeated)
         self._lines.append(f"input {tensor}")
         return tensor
 

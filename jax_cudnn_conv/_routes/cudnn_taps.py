@@ -40,7 +40,8 @@ def graph(problem: Problem) -> str:
         raise UnsupportedError("only a bare fprop without strides or groups runs tap by tap")
     taps, pixels, outs = buffers(problem)[0].shape
     writer = GraphWriter(problem.dtype, *blocklist.ruled_out(problem, native.gpu()))
-    x = writer.input((1, pixels, problem.channels_in), problem.dtype, in_order=True)
+    # cuBLAS's engine takes a stride of 0, but no batch of 1 to broadcast.
+    x = writer.input((taps, pixels, problem.channels_in), problem.dtype, in_order=True, repeated=True)
     w = writer.input((taps, problem.channels_in, outs), problem.dtype, in_order=True)
     writer.node("matmul", [x, w], [], writer.buffer((taps, pixels, outs), problem.dtype, in_order=True))
     return str(writer)

@@ -30,6 +30,10 @@ def is_aligned(problem: Problem) -> bool:
     return not any(channels % problem.aligned_channels for channels in problem.group_channels)
 
 
+def launch_seconds(form: Form) -> float:
+    return (1 + len(form)) * _LAUNCH_SECONDS
+
+
 def overhead(problem: Problem, plan: Plan) -> float:
     """Seconds for all that a plan does outside cuDNN's call."""
     moved, launches = 2 * plan.copied_bytes(problem), len(plan.rewrites)
@@ -54,7 +58,7 @@ def estimate(problem: Problem, form: Form = ()) -> float:
     idle = max(1, FULL_TILE / produced) * max(1, FULL_TILE / 2 / reduced)
     flops = _FLOPS_BY_ITEMSIZE[8 if inner.exact else inner.dtype.itemsize]
     seconds = max(inner.flops * idle / flops, inner.bytes() / _BYTES_PER_SECOND)
-    copying = 2 * plan.copied_bytes(problem) / _BYTES_PER_SECOND + (1 + len(form)) * _LAUNCH_SECONDS
+    copying = 2 * plan.copied_bytes(problem) / _BYTES_PER_SECOND + launch_seconds(form)
     return seconds * (1 if is_aligned(inner) else _UNALIGNED_SLOWDOWN) + copying
 
 

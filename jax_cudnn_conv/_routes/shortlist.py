@@ -10,8 +10,8 @@ from .plan import Plan
 from .problem import Problem
 from .unfold import Unfold
 
-# A shorter pass is mostly its launch, and a longer one takes too long to time.
-_LEAST_SECONDS, _MOST_SECONDS = 4e-6, 0.02
+# A pass with less work is mostly its launch, and a longer one takes too long to time.
+_LEAST_SECONDS, _MOST_SECONDS = 1e-6, 0.02
 _LEAST_FUSED_SECONDS = 8e-5  # Fused engines differ by a tenth or so, and each is slow to build.
 _MOST_PRODUCT_SECONDS = 7e-5  # A longer matrix product fills the GPU with any of its kernels.
 _MOST_SECONDS_FOR_ANY_ENGINE = 1e-5
@@ -37,9 +37,9 @@ def _heuristic_misses(problem: Problem, estimates: dict[Form, float]) -> bool:
         return seconds >= _LEAST_FUSED_SECONDS / (4 if narrow else 1)
     if forms.kernel_outweighs(problem, min(problem.group_channels)):
         return True
-    return seconds >= _LEAST_SECONDS and (
-        narrow or seconds < _MOST_PRODUCT_SECONDS or not cudnn_matmul.applies(problem)
-    )
+    if min(time - forms.launch_seconds(form) for form, time in estimates.items()) < _LEAST_SECONDS:
+        return False
+    return narrow or seconds < _MOST_PRODUCT_SECONDS or not cudnn_matmul.applies(problem)
 
 
 def worth_timing(candidates: Candidates) -> bool:
@@ -107,7 +107,7 @@ def heats(candidates: Candidates, unfused: Plan | None) -> list[list[Plan]]:
         else _bare(candidates, ranked[:1] + unfolded + ranked[1:])
     )
     if forms.kernel_outweighs(problem, problem.channels_out):
-        lists.append(candidates.precompiled(candidates.by_taps()))
+        lists.insert(1, candidates.precompiled(candidates.by_taps()))
     # XLA tunes each convolution itself, over the same engines, for a second or more.
     xla = search == "exhaustive" and not candidates.forced
     if xla and () in ranked and problem.geometry.taps <= _MOST_ORDINARY_TAPS:

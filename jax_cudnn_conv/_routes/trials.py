@@ -75,7 +75,7 @@ def _between_clocks(run: Callable[..., Sequence[Array]], *operands: Array) -> An
     """One program for all, so that neither Python nor the allocator comes between the clocks."""
     start, operands = lax.optimization_barrier((_clock(_HEAD_START_NS), operands))
     out, *moments = run(*operands)
-    end = _clock(0, out, *moments)
+    end = _clock(0, start, out, *moments)
     return [start, end], _digest(out, end), moments
 
 
