@@ -16,7 +16,7 @@ from jax_cudnn_conv._core.activations import Activation
 from jax_cudnn_conv._core.conv_pass import Epilogue
 from jax_cudnn_conv._routes import blocklist, cache, choice, cudnn_graph, native, trials
 from jax_cudnn_conv._routes.pixel_blocks import PixelBlocks
-from jax_cudnn_conv._routes.plan import Plan
+from jax_cudnn_conv._routes.plan import CUDNN_ROUTES, Plan
 from jax_cudnn_conv._routes.unfold import Unfold
 
 H100 = native.Gpu("H100", 90, 132, 91900)
@@ -141,7 +141,7 @@ def test_only_the_winners_plan_stays_built(machine):
 
 def test_a_kernel_larger_than_the_data_is_tried_unfolded(machine):
     machine.seconds = lambda plan: 1e-5 if plan.route == "cudnn_matmul" else 1e-4
-    shape = {"op": "dgrad", "size": (7, 7), "kernel": 3, "channels": (256, 256)}
+    shape = {"op": "dgrad", "size": (7, 7), "kernel": 3, "channels": (128, 128)}
     assert machine.choose(shape, batch=1).plan.rewrites == (Unfold(),)
     assert machine.choose(shape, batch=256).plan.route == "cudnn"
 
@@ -165,6 +165,14 @@ def test_a_large_stride_is_tried_as_space_to_depth_though_the_model_prefers_none
     )
     assert machine.timed[0].rewrites == ()
     assert (PixelBlocks((16, 16), (1, 1)),) in {plan.rewrites for plan in machine.timed}
+
+
+@pytest.mark.parametrize(("kernel", "engines"), [(11, {"eng2", "eng4"}), (12, {"eng4"})])
+def test_a_large_kernel_is_never_timed_on_engines_that_compile(machine, monkeypatch, kernel, engines):
+    listed = [cudnn_graph.Engine("eng2", compiled_at_runtime=True), cudnn_graph.Engine("eng4")]
+    monkeypatch.setattr(cudnn_graph, "engines", lambda graph: listed)
+    machine.choose(kernel=kernel, batch=2, search="exhaustive", implementation="cudnn")
+    assert {plan.engine for plan in machine.timed} == engines
 
 
 @pytest.mark.parametrize("fused", [True, False])
@@ -262,6 +270,15 @@ def test_an_entry_of_format_1_opens(machine):
     entry = {"format": 1, "key": key, "plan": plan, "microseconds": 12.5}
     (machine.folder / "3b5500fff4692c053ed0cccb548351b2.json").write_text(json.dumps(entry))
     assert machine.choose(STEM, batch=64).plan == Plan("cudnn", (PixelBlocks((2, 8), (1, 4)),), engine="eng4")
+
+
+def test_format_1_names_every_route_and_rewrite():
+    names = ["as_fprop", "explicit_padding", "pad_channels", "repeat_channels", "unfold"]
+    rewrites = [*({"name": name} for name in names), {"name": "merge_groups", "count": 4}]
+    for route in ("cudnn", "cudnn_matmul", "cudnn_taps"):
+        stored = {"route": route, "rewrites": rewrites, "fused": True, "engine": "eng0", "workspace": 0}
+        assert Plan.from_json(stored).to_json() == stored
+        assert route in CUDNN_ROUTES
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ _LAUNCH_SECONDS = 3e-6
 FULL_TILE = 64  # Fewer channels than this leave part of a tensor-core tile idle.
 _UNALIGNED_SLOWDOWN = 3
 _MOST_FOLDED_PIXELS = 32
-_LEAST_HEAVY_KERNEL_BYTES = 2**19
+_LEAST_HEAVY_KERNEL_BYTES = 2**18
 _MOST_COPIES_PER_KERNEL = 4
 
 

@@ -31,7 +31,8 @@ def _heuristic_misses(problem: Problem, estimates: dict[Form, float]) -> bool:
     """Elsewhere the rules' first choice is within a few per cent of the best."""
     seconds, epilogue = min(estimates.values()), problem.step.epilogue
     narrow = min(problem.group_channels) < forms.FULL_TILE
-    if problem.step.wide or epilogue.moments:  # Those cost cuDNN's epilogue as much as our own pass.
+    # Moments cost cuDNN's epilogue about as much as our own pass, and a wide product's chunks fill the GPU.
+    if epilogue.moments or problem.step.wide:
         return False
     if epilogue:
         return seconds >= _LEAST_FUSED_SECONDS / (4 if narrow else 1)
@@ -73,10 +74,17 @@ def _convolutions(candidates: Candidates, form: Form) -> list[Plan]:
 
 
 def _bare(candidates: Candidates, ranked: list[Form]) -> list[list[Plan]]:
-    if candidates.problem.options.search == "exhaustive":
-        return [
+    problem = candidates.problem
+    if problem.options.search == "exhaustive":
+        every = [
             heat for form in ranked for heat in (candidates.products(form), _convolutions(candidates, form))
         ]
+        # A large kernel's budget has no room for engines that compile at run time.
+        return (
+            every
+            if problem.geometry.taps <= _MOST_ORDINARY_TAPS
+            else list(map(candidates.precompiled, every))
+        )
 
     def few(form: Form) -> list[Plan]:
         plans = candidates.precompiled(candidates.products(form))
