@@ -35,6 +35,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--cases", nargs="+", default=(), metavar="TEXT", help="only cases whose name contains a TEXT")
     add("--contenders", nargs="+", choices=CONTENDERS, default=(), metavar="WHO", help="default: by set")
     add("--output", type=Path, default=Path("out/benchmark.json"), help="extended if it exists (%(default)s)")
+    add("--resume", action="store_true", help="skip the rows that the output already has")
     add("--seed", type=int, default=0, help="draws the unseen set")
     add("--jobs", type=int, default=1, help="processes that compile at once; measurements are never shared")
     add("--deadline", type=float, default=math.inf, metavar="SECONDS", help="stop after so long")
@@ -94,6 +95,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, value in draw.items():
         if results.machine.get(name, value) != value:
             parser.error(f"{args.output} was made with another --{name}: choose another --output")
+    tasks = [task for task in tasks if not (args.resume and results.has(task))]
     options = {name: value for name, value in os.environ.items() if name.startswith("JAX_CUDNN_CONV_")}
     today = datetime.date.today().isoformat()
     results.describe({"date": today, "cores": os.cpu_count(), "options": options, **draw})

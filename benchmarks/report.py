@@ -34,12 +34,18 @@ def fill_regions(page: str, texts: Mapping[str, str]) -> str:
     return REGION.sub(fill, page)
 
 
+def with_most_peers(cases: Sequence[tables.Entry]) -> list[tables.Entry]:
+    """A case that lacks the fastest peer would flatter the mean."""
+    counts = [sum(bool(tables.value(entry, peer)) for peer in tables.PEERS) for entry in cases]
+    return [entry for entry, count in zip(cases, counts) if count == max(counts)]
+
+
 def draw_chart(machine: Row, rows: Sequence[Row]) -> Figure:
     """Each contender's speed as a multiple of the fastest peer's."""
     panels = {
         "Training step": {name: [entry] for name, entry in tables.entries(rows, "networks").items()},
         "Operators, forward and gradients (geometric mean)": {
-            name: list(cases.values())
+            name: with_most_peers(list(cases.values()))
             for name in tables.OPERATOR_SETS
             if (cases := tables.entries(rows, name))
         },

@@ -49,6 +49,10 @@ class Results:
     def rows(self) -> list[Row]:
         return list(self._rows.values())
 
+    def has(self, task: Task) -> bool:
+        row = self._rows.get(_key(task.set, task.case.name, task.contender), {})
+        return ("ms" if task.runs else "compile_s") in row
+
     def log(self, message: str) -> None:
         print(f"[{time.monotonic() - self._start:4.0f} s] {message}", file=sys.stderr, flush=True)
 

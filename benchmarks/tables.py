@@ -124,10 +124,12 @@ def operator_summary(rows: Sequence[Row], contenders: Sequence[str]) -> str:
         for who in contenders:
             if gains := speedups(cases, who):
                 hardest = [gain for entry in cases if (gain := against_all(entry, who))]
+                count = str(len(gains)) + f" of {len(cases)}" * (len(gains) < len(cases))
                 lines.append(
                     {
                         "geometric mean": set_name if who == "jcc" else f"{set_name}, {LABELS.get(who, who)}",
-                        "cases": str(len(gains)) + f" of {len(cases)}" * (len(gains) < len(cases)),
+                        "cases": count
+                        + f" ({len(hardest)} with both peers)" * (0 < len(hardest) < len(gains)),
                         "vs XLA": summary(geometric_mean, speedups(cases, who, ["xla"])),
                         "vs PyTorch": summary(geometric_mean, speedups(cases, who, ["torch"])),
                         "vs fastest peer": summary(geometric_mean, hardest),
@@ -233,7 +235,8 @@ def first_result_table(rows: Sequence[Row]) -> str:
 def machine_line(machine: Row, rows: Sequence[Row]) -> str:
     names = {"jax": "JAX", "flax": "Flax", "torch": "PyTorch", "cudnn": "cuDNN", "driver": "driver"}
     versions = ", ".join(f"{label} {machine[name]}" for name, label in names.items() if machine.get(name))
-    jobs = " or ".join(map(str, sorted({row["jobs"] for row in rows if "jobs" in row})))
+    counts = sorted({row["jobs"] for row in rows if "jobs" in row})
+    jobs = " to ".join(map(str, counts[:1] + counts[1:][-1:]))
     by_wall = sum(row.get("clock") == "wall" for row in rows if row["set"] in OPERATOR_SETS)
     return (
         f"Measured on {machine.get('device')}, {machine.get('date')}: {versions}. "

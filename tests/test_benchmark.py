@@ -144,6 +144,18 @@ def test_a_whole_run(tmp_path, capsys):
     assert rows["jcc"]["route"] in capsys.readouterr().out
     clock = "device" if jax.default_backend() == "gpu" else "wall"
     assert [(row["clock"], row["jobs"], row["ms"] > 0) for row in rows.values()] == [(clock, 2, True)] * 2
+    stored = json.loads(path.read_text())
+    path.write_text(json.dumps(stored | {"rows": [rows["jcc"], {**rows["xla"], "case": "another"}]}))
+    assert main([*choice, "--tiny", "--resume", "--output", str(path)]) == 0
+    assert "1 of 1 rows ran" in capsys.readouterr().out
+    resumed = json.loads(path.read_text())["rows"]
+    assert (resumed[0], resumed[2]["contender"], resumed[2]["ms"] > 0) == (rows["jcc"], "xla", True)
     with pytest.raises(SystemExit):
         main([*choice, "--output", str(path)])
     assert "made with another --tiny" in capsys.readouterr().err
+
+
+def test_the_chart_leaves_out_a_case_that_lacks_a_peer():
+    whole = {who: {"contender": who, "ms": 1} for who in ("jcc", "xla", "torch")}
+    partial = whole | {"torch": {"contender": "torch", "error": "it ran out of time"}}
+    assert report.with_most_peers([partial, whole]) == [whole]
