@@ -19,6 +19,10 @@ from .passes import Pass, Result, accumulator_type
 ROLES = {"fprop": "xwy", "dgrad": "ywx", "wgrad": "xyw"}
 
 
+def pad_spatial(data: Array, pairs: Sequence[tuple[int, int]]) -> Array:
+    return lax.pad(data, jnp.zeros((), data.dtype), [(0, 0, 0), *((*pair, 0) for pair in pairs), (0, 0, 0)])
+
+
 @dataclasses.dataclass(frozen=True)
 class Epilogue:
     """What follows fprop or dgrad. The bias and the residual are more operands."""
@@ -126,8 +130,7 @@ class ConvPass(Pass):
             if all(0 <= pad < axis.extent for axis in geometry.axes for pad in (axis.before, axis.after)):
                 return convolve(x, w, padding=geometry.padding)
             # XLA's CPU convolution reads out of bounds when it crops, as the gradient of wider padding does.
-            widths = [(*pair, 0) for pair in ((0, 0), *geometry.padding, (0, 0))]
-            return convolve(lax.pad(x, jnp.zeros((), x.dtype), widths), w, padding="VALID")
+            return convolve(pad_spatial(x, geometry.padding), w, padding="VALID")
 
         if self.op == "fprop":
             return forward(a, b)

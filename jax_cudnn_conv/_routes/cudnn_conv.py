@@ -61,20 +61,16 @@ def buffers(problem: Problem) -> list[jax.ShapeDtypeStruct]:
 
 
 def route(problem: Problem, engine: str, workspace: int) -> Route:
-    text, (out, *sums) = graph(problem), buffers(problem)
-    cudnn_graph.build_ahead(text, engine, workspace)
+    out, *sums = buffers(problem)
+    call = cudnn_graph.caller(problem.op, graph(problem), engine, workspace, [out, *sums])
     # As a layout rather than a transpose, XLA reorders the kernel inside the cast that usually makes it.
     last = len(out.shape) - 1
     layouts = {role: (last, *range(last)) if role == "w" else None for role in "xwy"}
     a_layout, b_layout, out_layout = (layouts[role] for role in ROLES[problem.op])
 
     def run(*operands: Array) -> list[Array]:
-        result, *totals = native.call(
-            f"cudnn_conv_{problem.op}",
-            [out, *sums],
+        result, *totals = call(
             operands,
-            {"graph": text, "engine": engine},
-            workspace,
             input_layouts=[a_layout, b_layout] + [None] * (len(operands) - 2),
             output_layouts=[out_layout] + [None] * (len(sums) + 1),
         )

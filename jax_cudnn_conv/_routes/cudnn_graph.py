@@ -8,10 +8,11 @@ import concurrent.futures
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax import Array
 
 from .._core.errors import UnsupportedError
 from .._core.geometry import Shape
@@ -125,6 +126,17 @@ def build(graph: str, engine: str, limit: int) -> int:
 def build_ahead(graph: str, engine: str, workspace: int) -> None:
     """Starts a build while XLA compiles, since some take seconds. The handler reports any failure."""
     _builders.submit(build, graph, engine, workspace)
+
+
+def caller(
+    op: str, graph: str, engine: str, workspace: int, results: Sequence[Any]
+) -> Callable[..., list[Array]]:
+    """The custom call of a convolution pass's graph, as a function of its operands and any layouts."""
+    build_ahead(graph, engine, workspace)
+    attributes = {"graph": graph, "engine": engine}
+    return functools.partial(
+        native.call, f"cudnn_conv_{op}", results, attributes=attributes, workspace=workspace
+    )
 
 
 def forget(graph: str, engine: str) -> None:

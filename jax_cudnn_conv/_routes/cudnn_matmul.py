@@ -22,24 +22,20 @@ def applies(problem: Problem) -> bool:
     return geometry.is_pointwise and max(geometry.strides) == 1 and not problem.step.epilogue
 
 
-def _pixels(problem: Problem) -> int:
-    return problem.size("x") // problem.channels_in
-
-
 def _chunks(problem: Problem) -> int:
     """Into how many products wgrad's long sum is cut. For a float32 result cuDNN leaves most cores idle."""
     if not problem.step.wide:
         return 1
     tiles = ceil_div(problem.channels_in, _TILE) * ceil_div(problem.channels_out, _TILE)
-    most = max(1, min(_TILES_TO_FILL_A_GPU // tiles, _pixels(problem) // _LEAST_CHUNK))
-    return next(chunks for chunks in range(most, 0, -1) if _pixels(problem) % chunks == 0)
+    most = max(1, min(_TILES_TO_FILL_A_GPU // tiles, problem.pixels("x") // _LEAST_CHUNK))
+    return next(chunks for chunks in range(most, 0, -1) if problem.pixels("x") % chunks == 0)
 
 
 def graph(problem: Problem) -> str:
     if not applies(problem):
         raise UnsupportedError("only a bare 1x1 convolution, short of the highest precision, is a product")
     chunks = _chunks(problem)
-    rows, ins, outs = _pixels(problem) // chunks, problem.channels_in, problem.channels_out
+    rows, ins, outs = problem.pixels("x") // chunks, problem.channels_in, problem.channels_out
     x, w, y = ((chunks, *matrix) for matrix in ((rows, ins), (ins, outs), (rows, outs)))
     a, b, out = {"fprop": (x, w, y), "dgrad": (y, w, x), "wgrad": (x, y, w)}[problem.op]
     writer = GraphWriter(problem.dtype, *blocklist.ruled_out(problem, native.gpu()))
@@ -57,12 +53,10 @@ def buffers(problem: Problem) -> list[jax.ShapeDtypeStruct]:
 
 
 def route(problem: Problem, engine: str, workspace: int) -> Route:
-    text = graph(problem)
-    cudnn_graph.build_ahead(text, engine, workspace)
+    call = cudnn_graph.caller(problem.op, graph(problem), engine, workspace, buffers(problem))
 
     def run(*operands: Array) -> list[Array]:
-        attributes = {"graph": text, "engine": engine}
-        (out,) = native.call(f"cudnn_conv_{problem.op}", buffers(problem), operands, attributes, workspace)
+        (out,) = call(operands)
         return [out.sum(0) if len(out) > 1 else out[0]]
 
     return Route("cudnn", run, engine, workspace)

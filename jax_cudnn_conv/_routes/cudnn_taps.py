@@ -27,8 +27,8 @@ def applies(problem: Problem) -> bool:
 
 def buffers(problem: Problem) -> list[jax.ShapeDtypeStruct]:
     """What the graph writes."""
-    pixels = problem.size("x") // problem.channels_in
-    return [jax.ShapeDtypeStruct((problem.geometry.taps, pixels, problem.channels_out), problem.dtype)]
+    shape = problem.geometry.taps, problem.pixels("x"), problem.channels_out
+    return [jax.ShapeDtypeStruct(shape, problem.dtype)]
 
 
 def scratch_bytes(problem: Problem) -> int:
@@ -55,12 +55,10 @@ def shifted_sum(problem: Problem, products: Array) -> Array:
 
 
 def route(problem: Problem, engine: str, workspace: int) -> Route:
-    text = graph(problem)
-    cudnn_graph.build_ahead(text, engine, workspace)
+    call = cudnn_graph.caller(problem.op, graph(problem), engine, workspace, buffers(problem))
 
     def run(*operands: Array) -> list[Array]:
-        attributes = {"graph": text, "engine": engine}
-        (products,) = native.call("cudnn_conv_fprop", buffers(problem), operands, attributes, workspace)
+        (products,) = call(operands)
         return [shifted_sum(problem, products)]
 
     return Route("cudnn", run, engine, workspace)

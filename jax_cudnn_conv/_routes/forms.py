@@ -37,15 +37,12 @@ def launch_seconds(form: Form) -> float:
 def overhead(problem: Problem, plan: Plan) -> float:
     """Seconds for all that a plan does outside cuDNN's call."""
     moved, launches = 2 * plan.copied_bytes(problem), len(plan.rewrites)
-    if (
-        plan.route == "cudnn" and not plan.rewrites
-    ):  # The kernel's reordering, which joins any rewrite's copy.
+    # The kernel's reordering, which joins any rewrite's copy.
+    if plan.route == "cudnn" and not plan.rewrites:
         moved, launches = 2 * problem.bytes("w"), 1
     if (epilogue := problem.step.epilogue) and not plan.fused:
-        moved, launches = (
-            moved + output_bytes(problem) * (2 + epilogue.residual - epilogue.moments),
-            launches + 1,
-        )
+        moved += output_bytes(problem) * (2 + epilogue.residual - epilogue.moments)
+        launches += 1
     return moved / _BYTES_PER_SECOND + launches * _LAUNCH_SECONDS
 
 
@@ -86,7 +83,7 @@ def _merged_groups(problem: Problem) -> Iterator[MergeGroups]:
 
 def kernel_outweighs(problem: Problem, channels: int) -> bool:
     """Whether the kernel is large, and not much smaller than so many channels for each tap of each output."""
-    geometry, outputs = problem.geometry, problem.size("y") // problem.channels_out
+    geometry, outputs = problem.geometry, problem.pixels("y")
     return (
         geometry.groups == 1 < geometry.taps
         and is_aligned(problem)

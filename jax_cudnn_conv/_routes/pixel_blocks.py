@@ -13,10 +13,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._core.conv_pass import pad_spatial
 from .._core.geometry import Axis, Geometry, Shape
 from .._core.passes import accumulator_type
 from .problem import Problem
-from .rewrites import Rewrite, Runner, pad_spatial
+from .rewrites import Rewrite, Runner
 from .tiling import ceil_div
 
 

@@ -70,6 +70,10 @@ class Problem:
     def size(self, role: str) -> int:
         return math.prod(self.shape(role))
 
+    def pixels(self, role: str) -> int:
+        """Of x or y, over the whole batch."""
+        return math.prod(self.shape(role)[:-1])
+
     def bytes(self, roles: str = "xwy") -> int:
         return sum(map(self.size, roles)) * self.dtype.itemsize
 

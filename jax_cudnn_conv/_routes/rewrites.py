@@ -14,16 +14,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.conv_pass import ROLES
+from .._core.conv_pass import ROLES, pad_spatial
 from .._core.geometry import Axis, Geometry
 from .problem import Problem
 from .tiling import ceil_div
 
 Runner = Callable[..., Sequence[Array]]
-
-
-def pad_spatial(data: Array, pairs: Sequence[tuple[int, int]]) -> Array:
-    return lax.pad(data, jnp.zeros((), data.dtype), [(0, 0, 0), *((*pair, 0) for pair in pairs), (0, 0, 0)])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -114,10 +114,8 @@ def in_two_stages(
             continue
         if winner := fastest(f"{name}, cuDNN alone", heat, engines, budget / 2, clock):
             plan, seconds = winner
-            bounds[plan] = (
-                seconds + _LEAST_OVERHEAD * overhead(plan),
-                seconds + _MOST_OVERHEAD * overhead(plan),
-            )
+            extra = overhead(plan)
+            bounds[plan] = seconds + _LEAST_OVERHEAD * extra, seconds + _MOST_OVERHEAD * extra
     bar = min((most for _, most in bounds.values()), default=0)
     finalists = [plan for plan, (least, _) in bounds.items() if least <= bar]
     if len(finalists) == 1:
