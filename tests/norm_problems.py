@@ -12,19 +12,23 @@ from reference import f64, normal
 import jax_cudnn_conv as jcc
 
 
-@dataclasses.dataclass(frozen=True)
-class Norm(Problem):
-    """`shape` and `mask`, the mask's shape, are in the call's own layout."""
-
-    shape: tuple[int, ...] = (4, 5, 3, 16)
-    dtype: str = "float32"
-    _: dataclasses.KW_ONLY
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NormSettings:
     scale: bool = True
     bias: bool = True
     given: bool = False
     mask: tuple[int, ...] | None = None
     inplace: bool = False
     eps: float = 1e-5
+
+
+@dataclasses.dataclass(frozen=True)
+class Norm(NormSettings, Problem):
+    """`shape` and `mask`, the mask's shape, are in the call's own layout."""
+
+    shape: tuple[int, ...] = (4, 5, 3, 16)
+    dtype: str = "float32"
+    _: dataclasses.KW_ONLY
     parameter_dtype: str | None = None
 
     @property
@@ -101,15 +105,8 @@ class Norm(Problem):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ConvNorm(Conv):
+class ConvNorm(NormSettings, Conv):
     """A convolution whose `bias`, `residual` and `activation` belong to the norm that follows it."""
-
-    scale: bool = True
-    bias: bool = True
-    given: bool = False
-    mask: tuple[int, ...] | None = None
-    inplace: bool = False
-    eps: float = 1e-5
 
     @functools.cached_property
     def norm(self):
