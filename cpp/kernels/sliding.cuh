@@ -130,11 +130,11 @@ struct Cursor {
 
 // The next rows of a cursor, with zeros outside the image. They load while the rows before are used.
 template <typename T, int kRows, int kColumns>
-struct Rows {
+struct LoadedRows {
   Pack<T, kPair> values[kRows][kColumns];
   bool any = false;
 
-  __device__ __forceinline__ explicit Rows(Cursor<const T, kColumns>& cursor) {
+  __device__ __forceinline__ explicit LoadedRows(Cursor<const T, kColumns>& cursor) {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       any |= cursor.InImage();

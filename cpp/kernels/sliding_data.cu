@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kBlockThreads, W::kResidentBlocks)
           }
         }
       };
-      Rows<T, W::kIn, W::kInputs> next(in);
+      LoadedRows<T, W::kIn, W::kInputs> next(in);
 #pragma unroll 1
       for (int unit = band.top - (W::kReach - 1); unit < band.bottom; ++unit) {
         const auto rows = next;

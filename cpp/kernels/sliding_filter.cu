@@ -39,8 +39,8 @@ __global__ void __launch_bounds__(kBlockThreads, W::kResidentBlocks)
     auto x = InputsOf<W, T>(p, band, channel);
     auto dy = OutputsOf<W>(p, static_cast<const T*>(p.args.b), band, channel);
     float open[W::kOpenRows][W::kOutputs][kPair] = {};
-    Rows<T, W::kIn, W::kInputs> next_x(x);
-    Rows<T, 1, W::kOutputs> next_dy(dy);
+    LoadedRows<T, W::kIn, W::kInputs> next_x(x);
+    LoadedRows<T, 1, W::kOutputs> next_dy(dy);
 #pragma unroll 1
     for (int unit = band.top - (W::kReach - 1); unit < band.bottom; ++unit) {
 #pragma unroll
