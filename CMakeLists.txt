@@ -32,6 +32,7 @@ nanobind_add_module(_ext STABLE_ABI NOMINSIZE
   cpp/kernels/depthwise_filter.cu
   cpp/kernels/norm_backward.cu
   cpp/kernels/norm_forward.cu
+  cpp/kernels/sliding_backward.cu
   cpp/kernels/sliding_data.cu
   cpp/kernels/sliding_filter.cu
   cpp/kernels/trial.cu

@@ -122,6 +122,12 @@ void LaunchDepthwise(DType type, int itemsize, int channels, bool sliding) {
   args.parts = Between(1, 12);
   args.workspace = floats(args.parts * weights);
   Finish((sliding ? SlidingWgrad : DepthwiseWgrad)(0, args));
+  if (!sliding || window[0] > 3 * window[1]) return;
+  const NormBehind norm{Allocate(outputs * itemsize), floats(5 * channels), floats(2 * channels), x,
+                        Allocate(weights * itemsize)};
+  args.a = y, args.b = w, args.out = Allocate(inputs * itemsize);
+  args.workspace = floats(args.tiling.blocks * weights);
+  Finish(SlidingBackward(0, args, norm));
 }
 
 void LaunchTrial(DType type, int itemsize) {

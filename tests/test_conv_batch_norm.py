@@ -1,5 +1,7 @@
 """Every route of `conv_batch_norm` against the reference's convolution followed by its batch norm."""
 
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -69,6 +71,30 @@ def test_plain(problem):
     ),
 )
 def test_depthwise(problem):
+    problem.check()
+
+
+def joined_backward_passes():
+    """Each window and type of that kernel, with ragged edges, several bands, and every activation."""
+    sizes = itertools.cycle([(5, 21), (70, 9), (14, 14), (2, 3), (33, 18), (7, 7), (9, 4)])
+    paddings = itertools.cycle(["SAME", 2, ((3, 0), (2, 5)), ((-1, 8), (9, -2)), ((2, 2), (-1, 3))])
+    activations = itertools.cycle([None, *reference.ACTIVATIONS])
+    return {
+        f"{size}x{size}-stride-{stride}-{dtype}": ConvNorm(
+            next(sizes), (size, size), (channels, channels), dtype, groups=channels, batch=5,
+            strides=stride, padding=next(paddings), activation=next(activations),
+        )
+        for size, stride in ((3, 1), (3, 2), (5, 2))
+        for dtype, channels in (("bfloat16", 6), ("float16", 144), ("float32", 34))
+    }  # fmt: skip
+
+
+@over_routes(
+    "conv-norm-joined",
+    {"residual": ConvNorm(channels=(8, 8), groups=8, strides=2, activation="relu", residual=True)},
+    on_gpu=joined_backward_passes(),
+)
+def test_depthwise_with_the_norm_inside_its_backward_pass(problem):
     problem.check()
 
 

@@ -64,6 +64,12 @@ def test_only_the_passes_that_are_used_are_emitted(problem, route, prefix, trans
         (NORM.but(given=True), "cudnn", (), ["cudnn_norm_inference"]),
         # The depthwise kernel finds the statistics, and given ones fold into the weights.
         (ConvNorm(channels=(8, 8), groups=8), "cuda", (), ["depthwise_fprop", "norm_apply"]),
+        (
+            ConvNorm(channels=(8, 8), groups=8),
+            "cuda",
+            ("x", "kernel"),
+            ["depthwise_fprop", "depthwise_norm_backward", "norm_apply", "norm_backward_reduce"],
+        ),
         (ConvNorm(given=True, activation="relu"), "cudnn", (), ["cudnn_conv_fprop"]),
         (ConvNorm(), "xla", ("x", "kernel", "scale"), []),
     ],

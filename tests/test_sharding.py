@@ -69,6 +69,13 @@ OPERATIONS = {
         lambda x, w, s, b: elu(plain_batch_norm(lax_conv(x, w), s, b)),
         (X, W, SCALE, BIAS),
     ),
+    "depthwise with norm": (
+        lambda *args, axis=None: jcc.conv_batch_norm(
+            *args, padding=1, groups=8, activation="elu", axis_name=axis
+        ),
+        lambda x, w, s, b: elu(plain_batch_norm(lax_conv(x, w, groups=8), s, b)),
+        (X, W[:, :, :1], SCALE, BIAS),
+    ),
 }
 
 
@@ -113,7 +120,9 @@ def test_batch_sharded_step_gathers_no_activations(name, style, batches_run):  #
 
 
 @pytest.mark.parametrize("style", ["explicit", "shard_map"])
-@pytest.mark.parametrize(("name", "route"), [("conv", "cudnn"), ("batch_norm", "cuda")])
+@pytest.mark.parametrize(
+    ("name", "route"), [("conv", "cudnn"), ("batch_norm", "cuda"), ("depthwise with norm", "cuda")]
+)
 def test_cuda_calls_get_one_shard(name, route, style):
     ours, _, args = OPERATIONS[name]
     mesh = make_mesh(style)

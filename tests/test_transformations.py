@@ -70,6 +70,11 @@ OPERATIONS = {
         lambda x, w, s, b: then(jax.nn.silu, plain_batch_norm(lax_conv(x, w), s, b)),
         (X, W, SCALE, BIAS),
     ),
+    "depthwise with norm": (
+        partial(jcc.conv_batch_norm, padding=1, groups=8, activation="silu"),
+        lambda x, w, s, b: then(jax.nn.silu, plain_batch_norm(lax_conv(x, w, groups=8), s, b)),
+        (X, W[:, :, :1], SCALE, BIAS),
+    ),
 }
 
 
@@ -107,6 +112,7 @@ MAPPED_AXES = {
     "in place": [(4, 0, 1)],
     "given statistics": [(1, None, None, None), (None, None, 0, 1)],
     "conv_batch_norm": [(0, None, None, None), (None, None, 0, 0)],
+    "depthwise with norm": [(0, None, None, None), (None, 0, None, None)],
 }
 
 
@@ -125,8 +131,8 @@ def test_vmap_is_one_call_per_pass(name, axes):
     assert 0 < len(call_names(text)) == len(set(call_names(text)))
 
 
-def test_gradient_of_an_ensemble():
-    name = "conv_batch_norm"
+@pytest.mark.parametrize("name", ["conv_batch_norm", "depthwise with norm"])
+def test_gradient_of_an_ensemble(name):
     x, *parameters = OPERATIONS[name][2]
     axes = (None, *[0] * len(parameters))
     assert_same_under(
@@ -199,9 +205,10 @@ def gradient_penalty(f):
     ("transform", "name"),
     [
         (twice_by_scan, "conv_batch_norm"),
+        (twice_by_scan, "depthwise with norm"),
         (checkpointed, "conv"),
         (checkpointed, "in place"),
-        *itertools.product([gradient_penalty], ["conv", "batch_norm", "in place"]),
+        *itertools.product([gradient_penalty], ["conv", "batch_norm", "in place", "depthwise with norm"]),
     ],
 )
 def test_reverse_mode(transform, name):

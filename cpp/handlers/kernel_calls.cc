@@ -107,10 +107,7 @@ cudaError_t BackwardApply(Call& call) {
   return NormBackwardApply(call.stream, args);
 }
 
-using DepthwiseLaunch = cudaError_t (*)(cudaStream_t, const DepthwiseArgs&);
-
-template <DepthwiseLaunch kGeneral, DepthwiseLaunch kSliding>
-cudaError_t Depthwise(Call& call) {
+DepthwiseArgs DepthwiseShape(const Call& call) {
   DepthwiseArgs args{call.Type(), call.GetTiling()};
   args.batch = call.Data().dimensions().front();
   args.channels = call.Data().dimensions().back();
@@ -119,6 +116,14 @@ cudaError_t Depthwise(Call& call) {
     throw std::runtime_error("the call needs three axes");
   std::memcpy(args.axes, axes.begin(), sizeof(args.axes));
   args.activation = call.GetActivation();
+  return args;
+}
+
+using DepthwiseLaunch = cudaError_t (*)(cudaStream_t, const DepthwiseArgs&);
+
+template <DepthwiseLaunch kGeneral, DepthwiseLaunch kSliding>
+cudaError_t Depthwise(Call& call) {
+  DepthwiseArgs args = DepthwiseShape(call);
   args.parts = call.Int("parts");
   args.a = call.buffers.Take();
   args.b = call.buffers.Take();
@@ -130,6 +135,22 @@ cudaError_t Depthwise(Call& call) {
   if (!call.attributes.contains("band_rows")) return kGeneral(call.stream, args);
   args.band_rows = call.Int("band_rows");
   return kSliding(call.stream, args);
+}
+
+cudaError_t DepthwiseNormBackward(Call& call) {
+  DepthwiseArgs args = DepthwiseShape(call);
+  NormBehind norm;
+  args.band_rows = call.Int("band_rows");
+  args.a = call.buffers.Take();
+  norm.y = call.buffers.Take();
+  norm.vectors = call.buffers.Take<float>();
+  norm.sums = call.buffers.Take<float>();
+  norm.x = call.buffers.Take();
+  args.b = call.buffers.Take();
+  args.out = call.buffers.Take();
+  norm.kernel_gradient = call.buffers.Take();
+  args.workspace = call.buffers.Take<float>();
+  return SlidingBackward(call.stream, args, norm);
 }
 
 // Its operands only make it wait for them.
@@ -178,6 +199,7 @@ Handlers KernelHandlers() {
           {"jcc_depthwise_fprop", Stages<Depthwise<DepthwiseFprop, SlidingFprop>>()},
           {"jcc_depthwise_dgrad", Stages<Depthwise<DepthwiseDgrad, SlidingDgrad>>()},
           {"jcc_depthwise_wgrad", Stages<Depthwise<DepthwiseWgrad, SlidingWgrad>>()},
+          {"jcc_depthwise_norm_backward", Stages<DepthwiseNormBackward>()},
           {"jcc_clock", Stages<Clock>()},
           {"jcc_noise", Stages<Noise>()},
           {"jcc_digest", Stages<Summarise>()}};

@@ -42,4 +42,17 @@ cudaError_t SlidingFprop(cudaStream_t stream, const DepthwiseArgs& args);
 cudaError_t SlidingDgrad(cudaStream_t stream, const DepthwiseArgs& args);
 cudaError_t SlidingWgrad(cudaStream_t stream, const DepthwiseArgs& args);
 
+// A batch norm after the convolution, whose activation is that of the DepthwiseArgs.
+struct NormBehind {
+  const void* y;         // The convolution's result.
+  const float* vectors;  // As in NormArgs.
+  const float* sums;
+  const void* x;
+  void* kernel_gradient;
+};
+
+// dgrad and wgrad, for 3x3 and strided 5x5, from the gradient of the norm's result. `args` are dgrad's,
+// with a workspace of (tiling.blocks, *K, channels).
+cudaError_t SlidingBackward(cudaStream_t stream, const DepthwiseArgs& args, const NormBehind& norm);
+
 }  // namespace jcc

@@ -66,8 +66,6 @@ __device__ void LoadVectors(const NormArgs& args, const void* rows, A (&values)[
   }
 }
 
-enum VectorRow { kCenter, kGain, kShift, kSumWeight, kCrossWeight };
-
 // The pixels that share a row count as more parts of each channel.
 template <typename State>
 void MergeChannels(cudaStream_t stream, const NormArgs& args) {

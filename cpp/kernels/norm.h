@@ -5,6 +5,8 @@
 
 namespace jcc {
 
+enum VectorRow { kCenter, kGain, kShift, kSumWeight, kCrossWeight };
+
 // Data is a (rows, columns) matrix. A row holds one pixel, or several when that lets odd channel counts
 // use wide accesses. Per-channel values have the accumulator's type.
 struct NormArgs {

@@ -11,13 +11,13 @@ namespace jcc {
 
 constexpr int kPair = 2;
 
-// `kUp` is for a strided dgrad, whose outputs are the finer grid. _routes/sliding.py mirrors the sizes.
-template <typename T, int K, int S, bool kUp = false>
+// `kUp` is for a dgrad, whose outputs are the finer grid. There are as many units across as the registers
+// hold. _routes/sliding.py mirrors the sizes.
+template <typename T, int K, int S, bool kUp = false,
+          int kAcross = S == 1 && (K == 5 || (K == 3 && sizeof(T) == 2)) ? 8 : 4>
 struct Window {
   static constexpr int kTaps = K, kReach = (K + S - 1) / S;
-  static constexpr int kResidentBlocks = K == 3 ? 2 : 1;
-  // As many across as the registers hold.
-  static constexpr int kUnits = S == 1 && (K == 5 || (K == 3 && sizeof(T) == 2)) ? 8 : 4;
+  static constexpr int kUnits = kAcross, kResidentBlocks = K == 3 ? 2 : 1;
   static constexpr int kIn = kUp ? 1 : S, kOut = kUp ? S : 1;  // Per unit.
   static constexpr int kInputs = (kUnits + kReach - 1) * kIn, kOutputs = kUnits * kOut;
   static constexpr int kOpenRows = kReach * kOut;
@@ -147,8 +147,9 @@ struct LoadedRows {
 };
 
 template <typename W, typename T>
-__device__ Cursor<const T, W::kInputs> InputsOf(const Slide& p, const Band& band, int channel) {
-  const Image<const T> image{static_cast<const T*>(p.args.a), 1, p.height.inputs, p.width.inputs,
+__device__ Cursor<const T, W::kInputs> InputsOf(const Slide& p, const T* data, const Band& band,
+                                                int channel) {
+  const Image<const T> image{data, 1, p.height.inputs, p.width.inputs,
                              p.args.channels * static_cast<int>(sizeof(T))};
   const int first = p.height.first_input;
   return {image,
@@ -172,15 +173,51 @@ __device__ Cursor<T, W::kOutputs> OutputsOf(const Slide& p, T* data, const Band&
           channel};
 }
 
+template <typename T, int kWeights>
+__device__ __forceinline__ void LoadWeights(const DepthwiseArgs& args, int channel, bool flipped,
+                                            float (&weights)[kWeights][kPair]) {
+#pragma unroll
+  for (int tap = 0; tap < kWeights; ++tap) {
+    const int index = (flipped ? kWeights - 1 - tap : tap) * args.channels + channel;
+    const auto pair = Pack<T, kPair>::Load(static_cast<const T*>(args.b) + index);
+    weights[tap][0] = pair[0], weights[tap][1] = pair[1];
+    // Or the compiler converts them anew for each row.
+    asm("" : "+f"(weights[tap][0]), "+f"(weights[tap][1]));
+  }
+}
+
+// Writes this block's sums as its part of (parts, K, K, channels). Every thread must call it.
+template <int K>
+__device__ __forceinline__ void WriteTaps(const DepthwiseArgs& args, const float (&sums)[K * K][kPair],
+                                          int channel) {
+#pragma unroll
+  for (int row = 0; row < K; ++row) {
+    Sums<float, K> taps[kPair];
+#pragma unroll
+    for (int i = 0; i < K * kPair; ++i)
+      taps[i % kPair].fields[i / kPair] = sums[row * K + i / kPair][i % kPair];
+    MergeRows<kBlockThreads>(taps);
+    if (threadIdx.y == 0 && channel < args.channels) {
+      float* target = args.workspace + (int64_t{blockIdx.y} * K + row) * K * args.channels + channel;
+#pragma unroll
+      for (int i = 0; i < K; ++i) {
+        Pack<float, kPair>{taps[0].fields[i], taps[1].fields[i]}.Store(target + i * args.channels);
+      }
+    }
+    __syncthreads();
+  }
+}
+
 // Calls launch(T{}, Int<K>{}, Int<S>{}), and returns the launch's status.
-template <typename Launch>
+template <int kMostReach = 7, typename Launch>
 cudaError_t ForWindow(const DepthwiseArgs& args, Launch launch) {
   return ForType(args.type, [&](auto element) {
     if constexpr (sizeof(element) <= 4) {
       auto tries = [&](auto taps, auto stride) {
         if (args.axes[2].kernel != taps() || args.axes[2].stride != stride()) return false;
-        launch(element, taps, stride);
-        return true;
+        constexpr bool kFits = Window<float, taps(), stride()>::kReach <= kMostReach;
+        if constexpr (kFits) launch(element, taps, stride);
+        return kFits;
       };
       if (tries(Int<3>{}, Int<1>{}) || tries(Int<5>{}, Int<1>{}) || tries(Int<7>{}, Int<1>{}) ||
           tries(Int<3>{}, Int<2>{}) || tries(Int<5>{}, Int<2>{})) {

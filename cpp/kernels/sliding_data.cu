@@ -35,24 +35,16 @@ __global__ void __launch_bounds__(kBlockThreads, W::kResidentBlocks)
   const int channel = FirstColumn<kPair>();
   RunningMoments<T, kPair> running;
   if (channel < args.channels) {
-    constexpr int kWeights = W::kTaps * W::kTaps;
-    const bool flipped = p.transposed && W::kOut == 1;  // Without a stride, dgrad is such an fprop.
-    float weights[kWeights][kPair], bias[kPair];
-#pragma unroll
-    for (int tap = 0; tap < kWeights; ++tap) {
-      const int index = (flipped ? kWeights - 1 - tap : tap) * args.channels + channel;
-      const auto pair = Pack<T, kPair>::Load(static_cast<const T*>(args.b) + index);
-      weights[tap][0] = pair[0], weights[tap][1] = pair[1];
-      // Or the compiler converts them anew for each row.
-      asm("" : "+f"(weights[tap][0]), "+f"(weights[tap][1]));
-    }
+    float weights[W::kTaps * W::kTaps][kPair], bias[kPair];
+    // Without a stride, dgrad is an fprop with the kernel flipped.
+    LoadWeights<T>(args, channel, p.transposed && W::kOut == 1, weights);
     for (int v = 0; v < kPair; ++v) bias[v] = args.bias ? args.bias[channel + v] : 0;
 
 #pragma unroll 1
     for (uint32_t index = blockIdx.y * blockDim.y + threadIdx.y; index < p.bands;
          index += gridDim.y * blockDim.y) {
       const Band band = p.At<W>(index);
-      auto in = InputsOf<W, T>(p, band, channel);
+      auto in = InputsOf<W>(p, static_cast<const T*>(args.a), band, channel);
       auto out = OutputsOf<W>(p, static_cast<T*>(args.out), band, channel);
       float sums[W::kOpenRows][W::kOutputs][kPair] = {};
       auto move_up = [&] {

@@ -4,28 +4,6 @@
 namespace jcc {
 namespace {
 
-// Writes this block's sums as its part of (parts, K, K, channels). Every thread must call it.
-template <int K>
-__device__ __forceinline__ void WriteTaps(const DepthwiseArgs& args, const float (&sums)[K * K][kPair],
-                                          int channel) {
-#pragma unroll
-  for (int row = 0; row < K; ++row) {
-    Sums<float, K> taps[kPair];
-#pragma unroll
-    for (int i = 0; i < K * kPair; ++i)
-      taps[i % kPair].fields[i / kPair] = sums[row * K + i / kPair][i % kPair];
-    MergeRows<kBlockThreads>(taps);
-    if (threadIdx.y == 0 && channel < args.channels) {
-      float* target = args.workspace + (int64_t{blockIdx.y} * K + row) * K * args.channels + channel;
-#pragma unroll
-      for (int i = 0; i < K; ++i) {
-        Pack<float, kPair>{taps[0].fields[i], taps[1].fields[i]}.Store(target + i * args.channels);
-      }
-    }
-    __syncthreads();
-  }
-}
-
 template <typename T, typename W>
 __global__ void __launch_bounds__(kBlockThreads, W::kResidentBlocks)
     SlidingFilterKernel(const __grid_constant__ Slide p) {
@@ -36,7 +14,7 @@ __global__ void __launch_bounds__(kBlockThreads, W::kResidentBlocks)
   for (uint32_t index = blockIdx.y * blockDim.y + threadIdx.y; index < bands;
        index += gridDim.y * blockDim.y) {
     const Band band = p.At<W>(index);
-    auto x = InputsOf<W, T>(p, band, channel);
+    auto x = InputsOf<W>(p, static_cast<const T*>(p.args.a), band, channel);
     auto dy = OutputsOf<W>(p, static_cast<const T*>(p.args.b), band, channel);
     float open[W::kOpenRows][W::kOutputs][kPair] = {};
     LoadedRows<T, W::kIn, W::kInputs> next_x(x);

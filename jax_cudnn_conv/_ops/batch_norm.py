@@ -11,7 +11,7 @@ from .._primitives.sharding import reshard_like
 from . import arguments
 from .arguments import ActivationLike
 from .norm_arguments import Norm, Vectors, checked_mask, checked_norm, checked_vectors
-from .norm_in_passes import normalise_in_passes
+from .norm_in_passes import Origin, normalise_in_passes
 from .norm_on_cudnn import normalise_on_cudnn
 
 # y, mean, variance, and how many values each channel had (None with given statistics).
@@ -33,13 +33,14 @@ def normalise(
     residual: Array | None,
     mask: Array | None,
     moments: Array | None = None,
+    origin: Origin | None = None,
 ) -> Normalised:
     """Batch norm on checked, channels-last operands."""
     mask = mask if vectors.mean is None else None
     if norm.options.implementation == "cudnn":
         y, moments = normalise_on_cudnn(norm, x, vectors, residual, mask)
     else:
-        y, moments = normalise_in_passes(norm, x, vectors, residual, mask, moments)
+        y, moments = normalise_in_passes(norm, x, vectors, residual, mask, moments, origin)
     return with_statistics(reshard_like(y, x), vectors, moments)
 
 

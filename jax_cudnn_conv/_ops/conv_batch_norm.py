@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from .._core.conv_pass import ConvPass, Epilogue
+from .._core.depthwise_backward import DepthwiseBackward
 from .._primitives.passes import run_pass
 from .._primitives.sharding import split_by_batch
 from . import arguments, gram
@@ -18,6 +19,7 @@ from .batch_norm import Normalised, normalise, with_statistics
 from .conv import checked_residual, data_and_kernel, forward_geometry, fused_pass, make_pass
 from .conv_arguments import Window
 from .norm_arguments import Norm, Vectors, checked_mask, checked_norm, checked_vectors
+from .norm_in_passes import Origin
 
 _LEAST_RECOMPUTED = 2**25
 
@@ -59,7 +61,9 @@ def _fastest_route(
         return jax.checkpoint(plain, policy=_all_but_convolutions)(x, kernel, vectors, residual, mask)
     own_statistics = mask is None and vectors.mean is None and norm.options.implementation != "cudnn"
     z, *found = run_pass(dataclasses.replace(step, epilogue=Epilogue(moments=own_statistics)), x, kernel)
-    return normalise(dataclasses.replace(norm, owns_x=True), z, vectors, residual, mask, *found)
+    joins = own_statistics and not norm.inplace and DepthwiseBackward.applies(step, x, kernel)
+    norm, origin = dataclasses.replace(norm, owns_x=True), Origin(step, x, kernel) if joins else None
+    return normalise(norm, z, vectors, residual, mask, found[0] if found else None, origin)
 
 
 def conv_batch_norm_with_count(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._core.activations import IDENTITY
+from .._core.conv_pass import ConvPass
+from .._core.depthwise_backward import DepthwiseBackward
 from .._core.norm_passes import Apply, BackwardApply, BackwardReduce, Statistics, stack_rows
 from .._primitives.passes import run_pass
 from .._primitives.sharding import align, split_by_batch, vary_like, varying_axes
@@ -24,6 +27,14 @@ def floored_scale(scale: Array, eps: float) -> Array:
     return jnp.where(jnp.abs(scale) < floor, lifted, scale)
 
 
+class Origin(NamedTuple):
+    """The depthwise convolution that made the norm's input, for the backward pass to go through as well."""
+
+    step: ConvPass
+    x: Array
+    kernel: Array
+
+
 class _Saved(NamedTuple):
     source: Array  # x, or y in place.
     rows: Array
@@ -31,6 +42,7 @@ class _Saved(NamedTuple):
     unit: Array  # Turns the backward passes' deviation into the normalised x.
     residual: Array | None  # Kept only if it changes an activation's slope.
     mask: Array | None
+    conv_operands: Sequence[Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,10 +53,17 @@ class _Form:
     training: bool
     has_residual: bool
     peers_share_parameters: bool
+    conv: ConvPass | None
 
 
 def _forward(
-    form: _Form, x: Array, vectors: Vectors, residual: Array | None, mask: Array | None, moments: Array | None
+    form: _Form,
+    x: Array,
+    vectors: Vectors,
+    residual: Array | None,
+    mask: Array | None,
+    moments: Array | None,
+    conv_operands: Sequence[Array],
 ) -> tuple[tuple[Array, Array | None], _Saved]:
     norm, (scale, bias, mean, var), count = form.norm, vectors, 1.0
     if mean is None or var is None:
@@ -62,11 +81,13 @@ def _forward(
     )
     (y,) = run_pass(step, x, rows, residual)
     source = y if norm.inplace else x
-    return (y, moments), _Saved(source, rows, inverse, unit, residual if norm.activation else None, mask)
+    return (y, moments), _Saved(
+        source, rows, inverse, unit, residual if norm.activation else None, mask, conv_operands
+    )
 
 
 def _backward(form: _Form, saved: _Saved, cotangents: Any) -> tuple[Any, ...]:
-    source, rows, inverse, unit, residual, mask = saved
+    source, rows, inverse, unit, residual, mask, conv_operands = saved
     norm, dy, activation = form.norm, cotangents[0], form.norm.activation
     shared: dict[str, Any] = {"inplace": norm.inplace, "options": norm.options}
 
@@ -84,9 +105,15 @@ def _backward(form: _Form, saved: _Saved, cotangents: Any) -> tuple[Any, ...]:
         total = jnp.zeros_like(sums)
         dmean, dvar = -rows[1] * sums[0], -0.5 * rows[1] * inverse * unit * sums[1]
 
-    apply = BackwardApply(activation=activation, masked=mask is not None, owns_x=norm.owns_x, **shared)
-    (dx,) = run_pass(apply, dy, source, rows, total, mask)
-    return dx, Vectors(sums[1] * unit, sums[0], dmean, dvar), dy if form.has_residual else None, None, None
+    dx, of_conv = None, []
+    if form.conv:  # No gradient reaches the convolution's result, so its own backward passes never run.
+        joined = DepthwiseBackward(conv=form.conv, activation=activation, options=norm.options)
+        of_conv = run_pass(joined, dy, source, rows, total, *conv_operands)
+    else:
+        apply = BackwardApply(activation=activation, masked=mask is not None, owns_x=norm.owns_x, **shared)
+        (dx,) = run_pass(apply, dy, source, rows, total, mask)
+    dvectors = Vectors(sums[1] * unit, sums[0], dmean, dvar)
+    return dx, dvectors, dy if form.has_residual else None, None, None, of_conv
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -98,7 +125,13 @@ _normalise.defvjp(_forward, _backward)
 
 
 def normalise_in_passes(
-    norm: Norm, x: Array, vectors: Vectors, residual: Array | None, mask: Array | None, moments: Array | None
+    norm: Norm,
+    x: Array,
+    vectors: Vectors,
+    residual: Array | None,
+    mask: Array | None,
+    moments: Array | None,
+    origin: Origin | None = None,
 ) -> tuple[Array, Array | None]:
     """y and the computed moments. `moments` are this device's, if a convolution has already found them."""
     if norm.inplace:
@@ -119,7 +152,8 @@ def normalise_in_passes(
     if shared:  # The backward collective already sums the parameters' gradients: a cast would add another.
         axes = varying_axes(x) - synchronised
         vectors = given._replace(scale=vary_like(given.scale, axes), bias=vary_like(given.bias, axes))
-    form = _Form(norm, vectors.mean is None, residual is not None, shared)
+    form = _Form(norm, vectors.mean is None, residual is not None, shared, origin.step if origin else None)
+    conv_operands = align([True, True, False], [x, origin.x, origin.kernel])[1:] if origin else []
     if norm.options.forward_mode:
-        return _forward(form, x, vectors, residual, mask, moments)[0]
-    return _normalise(form, x, vectors, residual, mask, moments)
+        return _forward(form, x, vectors, residual, mask, moments, conv_operands)[0]
+    return _normalise(form, x, vectors, residual, mask, moments, conv_operands)

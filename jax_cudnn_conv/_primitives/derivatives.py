@@ -16,7 +16,7 @@ from jax.interpreters import ad
 from .._core.activations import IDENTITY
 from .._core.conv_pass import ROLES, ConvPass
 from .._core.norm_passes import moments
-from .._core.passes import Pass, accumulator_type
+from .._core.passes import accumulator_type
 
 RunPass = Callable[..., list[Array]]
 _PASS_THAT_GIVES = {roles[2]: op for op, roles in ROLES.items()}
@@ -26,14 +26,16 @@ def _is_zero(tangent: Any) -> bool:
     return type(tangent) is ad.Zero
 
 
-def twin_tangents(step: Pass, primals: Sequence[Array], tangents: Sequence[Any]) -> list[Array]:
+def tangents_of(
+    definition: Callable[..., list[Array]], primals: Sequence[Array], tangents: Sequence[Any]
+) -> list[Array]:
     moving = [i for i, tangent in enumerate(tangents) if not _is_zero(tangent)]
 
-    def twin(*values: Array) -> list[Array]:
+    def of_moving(*values: Array) -> list[Array]:
         moved = dict(zip(moving, values))
-        return step.twin(*(moved.get(i, primal) for i, primal in enumerate(primals)))
+        return definition(*(moved.get(i, primal) for i, primal in enumerate(primals)))
 
-    return jax.jvp(twin, [primals[i] for i in moving], [tangents[i] for i in moving])[1]
+    return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])[1]
 
 
 def conv_tangents(

@@ -14,6 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from .._core.conv_pass import ConvPass
+from .._core.depthwise_backward import DepthwiseBackward
 from .._core.passes import Pass
 from .._routes import dispatch
 from . import derivatives, sharding
@@ -62,7 +63,9 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, step: Pass) -> tu
     outs = run_pass(step, *primals)
     if isinstance(step, ConvPass):
         return outs, derivatives.conv_tangents(run_pass, step, outs, primals, tangents)
-    return outs, derivatives.twin_tangents(step, primals, tangents)
+    if isinstance(step, DepthwiseBackward):
+        return outs, derivatives.tangents_of(functools.partial(step.apart, run_pass), primals, tangents)
+    return outs, derivatives.tangents_of(step.twin, primals, tangents)
 
 
 def _lower(ctx: Any, *operands: Any, step: Pass) -> Any:

@@ -1,10 +1,12 @@
 """Depthwise convolution on our own kernels."""
 
 import math
+from typing import Any
 
 import numpy as np
 from jax import Array
 
+from .._core.depthwise_backward import DepthwiseBackward
 from .._core.errors import UnsupportedError
 from .._core.geometry import Axis
 from . import native, sliding
@@ -67,6 +69,13 @@ def _division(problem: Problem) -> tuple[Tiling, int, int]:
     return tiling, blocks, parts
 
 
+def _axes(problem: Problem) -> np.ndarray:
+    axes = [Axis(1)] * (3 - problem.geometry.rank) + list(problem.geometry.axes)
+    return np.array(
+        [(a.size, a.output, a.kernel, a.stride, a.before, a.dilation) for a in axes], np.int32
+    ).ravel()
+
+
 def route(problem: Problem) -> Route:
     _check(problem)
     epilogue, band = problem.step.epilogue, {}
@@ -83,11 +92,8 @@ def route(problem: Problem) -> Route:
         blocks = parts_within(problem.options.workspace_limit, blocks, 3 * 4 * problem.channels_in)
         workspace = blocks * 3 * 4 * problem.channels_in
 
-    axes = [Axis(1)] * (3 - problem.geometry.rank) + list(problem.geometry.axes)
     attributes = tiling.attributes(blocks, epilogue.activation) | {
-        "axes": np.array(
-            [(a.size, a.output, a.kernel, a.stride, a.before, a.dilation) for a in axes], np.int32
-        ).ravel(),
+        "axes": _axes(problem),
         "parts": np.int64(parts),
         "bias": epilogue.bias,
         "residual": epilogue.residual,
@@ -101,3 +107,20 @@ def route(problem: Problem) -> Route:
         return native.call(name, problem.results, operands, attributes, workspace)
 
     return Route("cuda", run, name + " sliding" * bool(band), workspace)
+
+
+def backward_route(step: DepthwiseBackward, *operands: Any) -> Route:
+    problem = Problem.of(step.conv.bare("dgrad"), operands[0], operands[-1])
+    _check(problem)
+    tiling, blocks, rows = sliding.backward_division(problem)
+    part_bytes = 4 * problem.size("w")
+    blocks = parts_within(problem.options.workspace_limit, blocks, part_bytes)
+    attributes = tiling.attributes(blocks, step.activation) | {
+        "axes": _axes(problem),
+        "band_rows": np.int64(rows),
+    }
+
+    def run(*operands: Array) -> list[Array]:
+        return native.call(step.name, step.results(*operands), operands, attributes, blocks * part_bytes)
+
+    return Route("cuda", run, step.name, blocks * part_bytes)

@@ -7,10 +7,11 @@ from typing import Any
 import jax
 
 from .._core.conv_pass import ConvPass
+from .._core.depthwise_backward import DepthwiseBackward
 from .._core.errors import UnsupportedError, logger
 from .._core.norm_passes import CudnnBackward, CudnnForward, CudnnInference
 from .._core.passes import Pass
-from . import choice, cudnn_norm, native, norm_kernels
+from . import choice, cudnn_norm, depthwise, native, norm_kernels
 from .plan import route_of
 from .problem import Problem
 from .route import Route
@@ -36,6 +37,8 @@ def _twin(step: Pass, platform: str, reason: str) -> Route:
 def _native_norm(step: Pass, *operands: Any) -> Route:
     module = cudnn_norm if isinstance(step, CudnnForward | CudnnInference | CudnnBackward) else norm_kernels
     try:
+        if isinstance(step, DepthwiseBackward):
+            return depthwise.backward_route(step, *operands)
         return module.route(step, *operands)
     except UnsupportedError as error:
         name = f"{step.name} of {operands[0].dtype} {operands[0].shape}"

@@ -21,21 +21,20 @@ def applies(problem: Problem) -> bool:
     )
 
 
-def division(problem: Problem) -> tuple[Tiling, int, int]:
-    """The tiling, the blocks along the rows, and the rows in a band."""
-    itemsize, (taps, _), (stride, _) = (
+def _divide(problem: Problem, units: int, resident_blocks: int, reduces: bool) -> tuple[Tiling, int, int]:
+    """The tiling, the blocks along the rows, and the rows in a band, for a `Window` of so many units."""
+    itemsize, taps, stride = (
         problem.dtype.itemsize,
-        problem.geometry.kernel_size,
-        problem.geometry.strides,
+        problem.geometry.kernel_size[0],
+        problem.geometry.strides[0],
     )
     tiling = Tiling.of(problem.channels_in, itemsize, _CHANNELS_PER_THREAD * itemsize, _MOST_LANES)
-    resident = tiling.blocks_in((2 if taps == 3 else 1) / RESIDENT_BLOCKS)
+    resident = tiling.blocks_in(resident_blocks / RESIDENT_BLOCKS)
     height, width = (
         ceil_div(axis.size + axis.before % stride, stride) if problem.op == "dgrad" else axis.output
         for axis in problem.geometry.axes
     )
-    wide = stride == 1 and (taps == 5 or (taps == 3 and itemsize == 2))
-    columns = problem.batch * ceil_div(width, 8 if wide else 4)
+    columns = problem.batch * ceil_div(width, units)
 
     def blocks(rows: int) -> int:
         return ceil_div(columns * ceil_div(height, rows), tiling.block_rows)
@@ -46,5 +45,16 @@ def division(problem: Problem) -> tuple[Tiling, int, int]:
 
     rows = min((ceil_div(height, count) for count in _BAND_COUNTS), key=steps)
     # Each block of a reduction has a part to merge, so few take turns. Otherwise many balance better.
-    reduces = problem.op == "wgrad" or problem.step.epilogue.moments
     return tiling, min(blocks(rows), resident if reduces else tiling.blocks_in(32)), rows
+
+
+def division(problem: Problem) -> tuple[Tiling, int, int]:
+    taps, stride = problem.geometry.kernel_size[0], problem.geometry.strides[0]
+    wide = stride == 1 and (taps == 5 or (taps == 3 and problem.dtype.itemsize == 2))
+    reduces = problem.op == "wgrad" or problem.step.epilogue.moments
+    return _divide(problem, 8 if wide else 4, 2 if taps == 3 else 1, reduces)
+
+
+def backward_division(dgrad: Problem) -> tuple[Tiling, int, int]:
+    """For cpp/kernels/sliding_backward.cu."""
+    return _divide(dgrad, 8 // dgrad.geometry.strides[0], 1, reduces=True)
