@@ -30,22 +30,22 @@ def _layer(
 
 
 def convnext() -> list[Conv]:
-    """ConvNeXt-L at 224 pixels. Its pointwise layers are matrix products, so they are left out."""
-    layer = partial(_layer, "ConvNeXt", 64)
-    stages = (56, 192), (28, 384), (14, 768), (7, 1536)
+    """ConvNeXt-XL at 384 pixels. Its pointwise layers are matrix products, so they are left out."""
+    layer = partial(_layer, "ConvNeXt", 16)
+    stages = (96, 256), (48, 512), (24, 1024), (12, 2048)
     return [
-        layer((224, 224), 3, 192, 4, 4),
+        layer((384, 384), 3, 256, 4, 4),
         *(layer((side, side), width, width, 7, groups=width) for side, width in stages),
         *(layer((side, side), width, 2 * width, 2, 2) for side, width in stages[:-1]),
     ]
 
 
 def efficientnet() -> list[Conv]:
-    """EfficientNet-B3 at 300 pixels: the stem, and the first block of each stage that expands."""
-    layer = partial(_layer, "EfficientNet", 64)
-    layers = [layer((300, 300), 3, 40, 3, 2)]
-    side, width = 150, 24
-    for features, k, stride in (32, 3, 2), (48, 5, 2), (96, 3, 2), (136, 5, 1), (232, 5, 2), (384, 3, 1):
+    """EfficientNet-B5 at 456 pixels: the stem, and the first block of each stage that expands."""
+    layer = partial(_layer, "EfficientNet", 32)
+    layers = [layer((456, 456), 3, 48, 3, 2)]
+    side, width = 228, 24
+    for features, k, stride in (40, 3, 2), (64, 5, 2), (128, 3, 2), (176, 5, 1), (304, 5, 2), (512, 3, 1):
         wide = 6 * width
         layers.append(layer((side, side), width, wide, 1))
         layers.append(layer((side, side), wide, wide, k, stride, groups=wide))
@@ -55,21 +55,21 @@ def efficientnet() -> list[Conv]:
 
 
 def hifi_gan() -> list[Conv]:
-    """HiFi-GAN V3's generator on 16 segments of 8,192 samples: a residual layer of each size per stage."""
+    """HiFi-GAN V2's generator on 16 segments of 8,192 samples: a residual layer of each size per stage."""
     layer = partial(_layer, "HiFi-GAN", 16)
-    layers = [layer((32,), 80, 256, 7)]
-    length, width = 32, 256
-    for stride in (8, 8, 4):
+    layers = [layer((32,), 80, 128, 7)]
+    length, width = 32, 128
+    for stride in (8, 8, 2, 2):
         layers.append(layer((length,), width, width // 2, 2 * stride, stride, transposed=True))
         length, width = length * stride, width // 2
-        layers += [layer((length,), width, width, k, dilation=d) for k, d in ((3, 2), (5, 6), (7, 12))]
+        layers += [layer((length,), width, width, k, dilation=d) for k, d in ((3, 1), (7, 3), (11, 5))]
     return layers
 
 
 def nnu_net() -> list[Conv]:
-    """nnU-Net's full-resolution 3D U-Net on two patches of 64x192x160 voxels, with one modality."""
-    layer, patch = partial(_layer, "nnU-Net", 2), (64, 192, 160)
-    layers = [layer(patch, 1, 32, 3)]
+    """nnU-Net's full-resolution 3D U-Net on two patches of 96x160x160 voxels, with two modalities."""
+    layer, patch = partial(_layer, "nnU-Net", 2), (96, 160, 160)
+    layers = [layer(patch, 2, 32, 3)]
     widths = 32, 64, 128, 256, 320, 320
     for level, (upper, lower) in enumerate(pairwise(widths)):
         fine, coarse = (tuple(side >> halvings for side in patch) for halvings in (level, level + 1))
