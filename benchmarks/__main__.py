@@ -9,9 +9,8 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import schedule, tables
@@ -61,25 +60,19 @@ def choose_tasks(args: argparse.Namespace) -> list[Task]:
     return tasks
 
 
-@contextlib.contextmanager
-def watch_card(results: Results) -> Iterator[float]:
-    """Gives the GiB that the workers may share, and records the most that they were seen to hold."""
+def describe_card(results: Results) -> float:
+    """Records the driver, and gives the GiB that the workers may share."""
     if not shutil.which("nvidia-smi"):
-        yield math.inf
-        return
-    query = ["nvidia-smi", "--id=0", "--format=csv,noheader,nounits"]
-    answer = subprocess.check_output([*query, "--query-gpu=driver_version,memory.total"], text=True)
-    driver, total_mib = answer.split(",")
-    with tempfile.TemporaryFile() as log:
-        watcher = subprocess.Popen([*query, "--query-gpu=memory.used", "--loop=1"], stdout=log)
-        try:
-            yield 0.85 * float(total_mib) / 1024
-        finally:
-            watcher.terminate()
-            watcher.wait()
-            log.seek(0)
-            used_mib = max((int(word) for word in log.read().split() if word.isdigit()), default=0)
-            results.describe({"driver": driver, "most_gib_in_use": round(used_mib / 1024, 1)})
+        return math.inf
+    query = [
+        "nvidia-smi",
+        "--id=0",
+        "--format=csv,noheader,nounits",
+        "--query-gpu=driver_version,memory.total",
+    ]
+    driver, total_mib = subprocess.check_output(query, text=True).split(",")
+    results.describe({"driver": driver})
+    return 0.85 * float(total_mib) / 1024
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -99,7 +92,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = {name: value for name, value in os.environ.items() if name.startswith("JAX_CUDNN_CONV_")}
     today = datetime.date.today().isoformat()
     results.describe({"date": today, "cores": os.cpu_count(), "options": options, **draw})
-    with contextlib.closing(results), watch_card(results) as gib:
+    with contextlib.closing(results):
+        gib = describe_card(results)
         settings = schedule.Settings(args.jobs, deadline, args.timeout, gib, not args.no_warm, args.profile)
         unfinished = schedule.run(tasks, results, settings)
     for text in tables.render(results.machine, results.rows).values():

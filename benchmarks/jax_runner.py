@@ -46,10 +46,9 @@ def trace(function: Callable[[], object]) -> list[timing.Event]:
 
 
 def start() -> dict[str, str]:
-    """Loads the libraries and the profiler, so that no case pays for them, and names the versions."""
+    """Loads the libraries, so that no case pays for them, and names the versions."""
     x = jax.device_put(np.ones((1, 8, 8, 8), np.float32))
-    y = jax.lax.conv(x, x, (1, 1), "VALID")
-    trace(y.block_until_ready)
+    jax.lax.conv(x, x, (1, 1), "VALID").block_until_ready()
     versions = {"jax": jax.__version__, "flax": flax.__version__, "jax_cudnn_conv": jcc.__version__}
     return {"device": jax.devices()[0].device_kind, **versions}
 

@@ -59,8 +59,8 @@ def time_operator(run: Run, trace: Trace) -> dict[str, Any]:
 
 
 def time_network(run: Run, trace: Trace | None) -> dict[str, Any]:
-    """The median of three runs of several steps, by the wall clock, as a training loop sees it."""
+    """The median of five runs of several steps, by the wall clock, as a training loop sees it."""
     run(1)
     steps = max(1, min(10, math.ceil(0.3 / seconds(run, 1))))
-    row = {"ms": 1e3 * statistics.median(seconds(run, steps) for _ in range(3)) / steps, "clock": "wall"}
+    row = {"ms": 1e3 * statistics.median(seconds(run, steps) for _ in range(5)) / steps, "clock": "wall"}
     return {**row, "kernels": kernel_table(trace(lambda: run(1)), 1)} if trace else row

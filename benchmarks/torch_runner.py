@@ -30,10 +30,10 @@ def trace(function: Callable[[], object]) -> list[timing.Event]:
 
 
 def start() -> dict[str, str]:
-    """Loads the libraries and the profiler, so that no case pays for them, and names the versions."""
+    """Loads the libraries, so that no case pays for them, and names the versions."""
     torch.backends.cudnn.benchmark = True
     x = torch.ones(1, 8, 8, 8, device=DEVICE)
-    trace(lambda: functional.conv2d(x, x).item())
+    functional.conv2d(x, x).item()
     number = torch.backends.cudnn.version()
     cudnn = f"{number // 10000}.{number // 100 % 100}.{number % 100}" if number else ""
     return {"torch": str(torch.__version__), "cudnn": cudnn}

@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from benchmarks.problems import Network
 from benchmarks.tasks import CONTENDERS, Task
 
 
@@ -30,11 +31,15 @@ def _environment(contender: str, caches: Path) -> dict[str, str]:
     return {**defaults, **os.environ, **CONTENDERS[contender].environment}
 
 
-def _serve(parent: Connection, contender: str, caches: Path, profile: bool) -> None:
+def _serve(parent: Connection, first: Task, caches: Path, profile: bool) -> None:
     os.setsid()  # So that the compilers that it starts end with it.
-    os.environ.update(_environment(contender, caches))
-    framework = importlib.import_module(f"benchmarks.{CONTENDERS[contender].framework}_runner")
-    parent.send(framework.start())
+    os.environ.update(_environment(first.contender, caches))
+    framework = importlib.import_module(f"benchmarks.{CONTENDERS[first.contender].framework}_runner")
+    versions = framework.start()
+    # The profiler loads slowly, and then slows every launch, which a network's wall clock would count.
+    if not isinstance(first.case, Network):
+        framework.trace(framework.start)
+    parent.send(versions)
     runners = {}
     with contextlib.suppress(EOFError):
         while True:
@@ -53,10 +58,10 @@ def _serve(parent: Connection, contender: str, caches: Path, profile: bool) -> N
 
 
 class Worker:
-    def __init__(self, contender: str, caches: Path, profile: bool) -> None:
+    def __init__(self, first: Task, caches: Path, profile: bool) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, child = context.Pipe()
-        self._process = context.Process(target=_serve, args=(child, contender, caches, profile))
+        self._process = context.Process(target=_serve, args=(child, first, caches, profile))
         self._process.start()
         child.close()
 

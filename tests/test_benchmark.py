@@ -121,14 +121,17 @@ def crashing(layers, x):
 
 
 def test_a_worker_outlives_an_error_and_its_death_is_noticed(tmp_path):
-    worker, limit = Worker("xla", tmp_path, profile=False), time.monotonic() + 300
+    raises, crashes = (
+        Task("networks", Network("", fault, (1,), 1, 1), "xla") for fault in (raising, crashing)
+    )
+    worker, limit = Worker(raises, tmp_path, profile=False), time.monotonic() + 300
     try:
         with pytest.raises(WorkerLost, match="out of time"):
             worker.receive(lambda: 0)
         assert worker.receive(lambda: limit)["jax"] == jax.__version__
-        worker.send("compile", Task("networks", Network("", raising, (1,), 1, 1), "xla"), 0)
+        worker.send("compile", raises, 0)
         assert worker.receive(lambda: limit) == {"error": "ValueError: no such layer"}
-        worker.send("compile", Task("networks", Network("", crashing, (1,), 1, 1), "xla"), 0)
+        worker.send("compile", crashes, 0)
         with pytest.raises(WorkerLost, match="status 3"):
             worker.receive(lambda: limit)
     finally:
