@@ -111,6 +111,7 @@ def test_unfolded_on_cudnn(op):
     candidates = Candidates(problem)
     plan = next(plan for plan in shortlisted(candidates) if plan.rewrites == (Unfold(),))
     assert plan.route == "cudnn_matmul"
+    assert op != "wgrad" or plan == shortlisted(candidates)[0]
     assert_right(problem, candidates.built(plan))
 
 

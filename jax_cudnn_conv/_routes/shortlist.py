@@ -109,10 +109,12 @@ def heats(candidates: Candidates, unfused: Plan | None) -> list[list[Plan]]:
         for rank, form in enumerate(ranked)
         if slowdown[form] < (_HOPELESS if search == "exhaustive" or rank < 2 else _UNLIKELY)
     ]
+    # An earlier heat wins a tie, and a wgrad gets the unfolded input for nothing if fprop has made it.
+    ahead = 0 if problem.op == "wgrad" else 1
     lists = (
         [[unfused], *_fused(candidates, ranked)]
         if unfused
-        else _bare(candidates, ranked[:1] + unfolded + ranked[1:])
+        else _bare(candidates, ranked[:ahead] + unfolded + ranked[ahead:])
     )
     if forms.kernel_outweighs(problem, problem.channels_out):
         lists.insert(1, candidates.precompiled(candidates.by_taps()))
