@@ -20,7 +20,7 @@ from benchmarks.worker import Worker, WorkerLost
 PROCESSES_PER_JOB = 2  # A worker that has compiled waits for its turn, and another takes its core.
 CONTEXT_GIB = 0.7  # What an idle process holds on the card.
 TUNING_GIB = 1  # On average: most of compiling needs no device memory.
-MEASURE_SECONDS = 0.3  # For an operator, roughly. A network takes five times that.
+MEASURE_SECONDS = 0.3  # For an operator, roughly. A network takes eight times that.
 MEASURE_TIMEOUT = 60
 
 
@@ -73,7 +73,7 @@ class Wave:
         # Compiling ends in time to measure, and no case starts just before that.
         left = settings.deadline - time.monotonic()
         measuring = MEASURE_SECONDS * sum(
-            5 if isinstance(t.case, Network) else 1 for t in chain(*self.groups)
+            8 if isinstance(t.case, Network) else 1 for t in chain(*self.groups)
         )
         self.cutoff = settings.deadline - min(measuring, 0.4 * left)
         self.last_start = self.cutoff - min(15, 0.1 * left)

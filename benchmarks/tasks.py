@@ -27,8 +27,12 @@ CONTENDERS = {
     "inplace": Contender("the drop-in layers with in-place batch norm"),
     "accelerate": Contender("the stock Flax step under accelerate"),
     "xla": Contender("lax and stock Flax", ours=False),
-    "torch": Contender("PyTorch; operators in the better of two layouts", "torch", ours=False),
-    "compile": Contender("torch.compile", "torch", ours=False),
+    "torch": Contender(
+        "PyTorch; the better of two layouts, and in networks with or without a CUDA graph",
+        "torch",
+        ours=False,
+    ),
+    "compile": Contender("torch.compile, with or without a CUDA graph", "torch", ours=False),
 }
 
 DEFAULT_CONTENDERS = {

@@ -61,6 +61,6 @@ def time_operator(run: Run, trace: Trace) -> dict[str, Any]:
 def time_network(run: Run, trace: Trace | None) -> dict[str, Any]:
     """The median of five runs of several steps, by the wall clock, as a training loop sees it."""
     run(1)
-    steps = max(1, min(10, math.ceil(0.3 / seconds(run, 1))))
+    steps = max(1, min(30, math.ceil(0.3 / seconds(run, 1))))
     row = {"ms": 1e3 * statistics.median(seconds(run, steps) for _ in range(5)) / steps, "clock": "wall"}
     return {**row, "kernels": kernel_table(trace(lambda: run(1)), 1)} if trace else row

@@ -146,6 +146,25 @@ class TorchLayers(Layers):
         return self._apply("Linear", x.mean((2, 3)), CLASSES)
 
 
+def repeated(step: Callable[[], None]) -> timing.Run:
+    def run(steps: int) -> None:
+        for _ in range(steps):
+            step()
+        synchronize()
+
+    return run
+
+
+def captured(step: Callable[[], None]) -> torch.cuda.CUDAGraph:
+    """The whole step as one launch. Otherwise a short step waits for Python, and times the host."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):  # The libraries set up for each stream, which a capture cannot record.
+        repeated(step)(2)
+    with torch.cuda.graph(graph, stream=stream):
+        step()
+    return graph
+
+
 class NetworkRunner:
     def __init__(self, case: Network, compiled: bool, profile: bool) -> None:
         self.case, self.profile, modules = case, profile, nn.ModuleList()
@@ -161,23 +180,21 @@ class NetworkRunner:
         self.optimizer = torch.optim.SGD(modules.parameters(), 1e-3, 0.9, fused=True)
         self.loss = torch.compile(loss, fullgraph=True, dynamic=False) if compiled else loss
 
-    def _steps(self) -> timing.Run:
+    def _step(self) -> Callable[[], None]:
         x = fill(Operand(self.case.shape, "bfloat16"), 0)
 
-        def run(steps: int) -> None:
-            for _ in range(steps):
-                self.loss(x).backward()
-                self.optimizer.step()
-                self.optimizer.zero_grad()
-            synchronize()
+        def step() -> None:
+            self.loss(x).backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
 
-        return run
+        return step
 
     def compile(self) -> dict[str, Any]:
         return {"needs_gib": self.case.torch_gib}
 
     def first_run(self) -> dict[str, Any]:
-        run = self._steps()
+        run = repeated(self._step())
         row = {"first_s": timing.seconds(run, 1)}
         if not ON_GPU:
             return row
@@ -187,7 +204,12 @@ class NetworkRunner:
         return {**row, "gib": (torch.cuda.max_memory_allocated() - before) / 2**30}
 
     def measure(self) -> dict[str, Any]:
-        return timing.time_network(self._steps(), trace if self.profile else None)
+        step = self._step()
+        row = {"route": "launches", **timing.time_network(repeated(step), trace if self.profile else None)}
+        if not ON_GPU:
+            return row
+        graph = {"route": "CUDA graph", **timing.time_network(repeated(captured(step).replay), None)}
+        return {**row, "launched_ms": row["ms"], **min(row, graph, key=lambda row: row["ms"])}
 
 
 def load(task: Task, profile: bool) -> OperatorRunner | NetworkRunner:
