@@ -26,13 +26,10 @@ class DepthwiseBackward(Pass):
     @staticmethod
     def applies(conv: ConvPass, x: Any, kernel: Any) -> bool:
         geometry, channels = conv.geometry, x.shape[-1]
-        windows = set(zip(geometry.kernel_size, geometry.strides))
         return (
             geometry.groups == channels == kernel.shape[-1]
             and channels % 2 == 0
-            and geometry.dilation == (1, 1)
-            and len(windows) == 1
-            and windows <= _WINDOWS
+            and geometry.square_window in _WINDOWS
             and x.dtype.itemsize <= 4
             and conv.options.implementation in (None, "cuda")
         )

@@ -10,12 +10,9 @@ _BAND_COUNTS = (*range(1, 16), *(2**i for i in range(4, 16)))
 
 
 def applies(problem: Problem) -> bool:
-    geometry, epilogue = problem.geometry, problem.step.epilogue
-    windows = set(zip(geometry.kernel_size, geometry.strides))
+    epilogue = problem.step.epilogue
     return (
-        geometry.dilation == (1, 1)
-        and len(windows) == 1
-        and windows <= _WINDOWS
+        problem.geometry.square_window in _WINDOWS
         and problem.channels_in % _CHANNELS_PER_THREAD == 0
         and not (epilogue.residual or (epilogue.moments and problem.op != "fprop"))
     )
