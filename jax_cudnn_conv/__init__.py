@@ -3,14 +3,14 @@
 import importlib
 from types import ModuleType
 
-from ._core.errors import UnsupportedError
-from ._core.options import options
-from ._ops.accelerate import accelerate
-from ._ops.batch_norm import batch_norm
-from ._ops.conv import conv, conv_backward_data, conv_backward_filter, conv_transpose
-from ._ops.conv_batch_norm import conv_batch_norm
-from ._ops.explain import explain
-from ._ops.general import conv_general_dilated
+from ._accelerate.general import conv_general_dilated
+from ._accelerate.reroute import accelerate
+from ._api.batch_norm import batch_norm
+from ._api.conv import conv, conv_backward_data, conv_backward_filter, conv_transpose
+from ._api.conv_batch_norm import conv_batch_norm
+from ._api.explain import explain
+from ._base.errors import UnsupportedError
+from ._base.options import options
 
 __version__ = "0.1.0"
 __all__ = [

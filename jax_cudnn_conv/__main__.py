@@ -13,7 +13,7 @@ import numpy as np
 
 import jax_cudnn_conv as jcc
 
-from ._routes import native
+from ._backends import native
 
 _X, _KERNEL, _CHANNELS = (2, 8, 8, 8), (3, 3, 8, 8), (8,)
 _WINDOW: dict[str, Any] = {"padding": 1, "precision": "highest"}

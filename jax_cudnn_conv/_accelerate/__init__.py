@@ -1,0 +1,1 @@
+"""Speeds up code that was not written for this package."""

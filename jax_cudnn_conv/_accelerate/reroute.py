@@ -1,0 +1,146 @@
+"""Sends the convolutions of an unmodified function through this package.
+
+The function is not staged to a jaxpr first. It runs as it would have, under a trace that has no tracers of
+its own and hands every primitive on to the trace around it. So Python control flow on values, side effects,
+and arguments and results of any kind all keep working.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+from jax.extend import core, linear_util
+from jax.extend.core import primitives
+
+from .._base.options import Options, current_options, use_options
+from .lax_primitive import convolve
+
+Args = ParamSpec("Args")
+Result = TypeVar("Result")
+
+# Their jaxprs are ordinary JAX programs. Those of other primitives, such as a Pallas kernel, are left alone.
+_HIGHER_ORDER = {
+    primitives.jit_p,
+    primitives.scan_p,
+    primitives.cond_p,
+    primitives.while_p,
+    primitives.remat_p,
+    primitives.closed_call_p,
+    primitives.linear_solve_p,
+}
+# A derivative rule is traced only when it is needed, so any of them may turn out to hold a convolution.
+_MAY_CONVOLVE = {
+    primitives.conv_general_dilated_p,
+    primitives.custom_jvp_call_p,
+    primitives.custom_vjp_call_p,
+}
+
+# Part of jit's cache key: without it, an eager call would go straight to the executable compiled for lax.
+_accelerating = jax.make_user_context(False)
+# The same jaxpr must give the same rerouted one, or every eager call would compile again.
+_rerouted: weakref.WeakKeyDictionary[Any, dict[Options, Any]] = weakref.WeakKeyDictionary()
+
+
+def accelerate(fn: Callable[Args, Result]) -> Callable[Args, Result]:
+    """Returns `fn` with every lax convolution inside it sent through this package.
+
+    It reaches into nested `jit`, control flow, `checkpoint`, `shard_map`, `pmap` and custom derivative
+    rules, and recognises the convolutions that make up lax's gradients, so `fn` can be a model or a whole
+    training step. Batch norm is not rerouted.
+    """
+    if not callable(fn):
+        raise TypeError(f"accelerate needs a function or another callable, got {type(fn).__name__}")
+
+    @functools.wraps(fn, updated=())
+    def accelerated(*args: Args.args, **kwargs: Args.kwargs) -> Result:
+        with (
+            core.take_current_trace() as parent,
+            core.set_current_trace(_Rerouting(parent)),
+            _accelerating(True),
+        ):
+            return fn(*args, **kwargs)
+
+    return accelerated
+
+
+class _Rerouting(jax.core.Trace):
+    """Replaces lax's convolution, and makes sure of seeing the primitives nested in any other."""
+
+    def __init__(self, parent: jax.core.Trace) -> None:
+        super().__init__()
+        self.parent_trace = parent
+        self.requires_low = False
+        # Flax NNX lets a module change only under the trace that made it. This one holds no values of its
+        # own, so it can pass for its parent.
+        self._weakref = parent._weakref
+
+    def stage_value(self, value: Any) -> Any:
+        with core.set_current_trace(self.parent_trace):
+            return self.parent_trace.stage_value(value)
+
+    def process_primitive(self, primitive: core.Primitive, args: Sequence[Any], params: Any, /) -> Any:
+        with core.set_current_trace(self.parent_trace):
+            if primitive is primitives.conv_general_dilated_p:
+                return convolve(*args, **params)
+            if primitive in _HIGHER_ORDER:
+                params = {name: _reroute_jaxprs(value) for name, value in params.items()}
+            return primitive.bind(*args, **params)
+
+    def process_custom_jvp_call(self, primitive: Any, fun: Any, jvp: Any, args: Any, /, **params: Any) -> Any:
+        return self._call(primitive, (fun, jvp), args, params)
+
+    def process_custom_vjp_call(
+        self, primitive: Any, fun: Any, fwd: Any, bwd: Any, args: Any, /, **params: Any
+    ) -> Any:
+        return self._call(primitive, (fun, fwd, bwd), args, params)
+
+    def process_shard_map(self, primitive: Any, fun: Any, args: Any, /, **params: Any) -> Any:
+        return self._call(primitive, (fun,), args, params)
+
+    def process_call(self, primitive: Any, fun: Any, args: Any, params: Any, /) -> Any:  # Before JAX 0.11.
+        return self._call(primitive, (fun,), args, params)
+
+    def _call(self, primitive: core.Primitive, functions: Sequence[Any], args: Any, params: Any) -> Any:
+        with core.set_current_trace(self.parent_trace):
+            return primitive.bind(*args, subfuns=tuple(map(_reroute_function, functions)), **params)
+
+
+def _reroute_function(function: Any) -> Any:
+    """A derivative rule may run long after the call, so it takes today's options along."""
+    if isinstance(function, linear_util.WrappedFun):
+        return linear_util.transformation2(_run_with)(function, current_options())
+    return functools.partial(_run_with, function, current_options())
+
+
+def _run_with(function: Callable[..., Result], options: Options, *args: Any) -> Result:
+    with use_options(options):
+        return accelerate(function)(*args)
+
+
+def _reroute_jaxprs(param: Any) -> Any:
+    """A primitive's parameter, with the jaxprs in it rerouted."""
+    if isinstance(param, core.Jaxpr | core.ClosedJaxpr):
+        known, options = _rerouted.setdefault(param, {}), current_options()
+        if options not in known:
+            # None stands for the key itself, which would never be freed if its value held it.
+            known[options] = _retrace(param) if _may_convolve(param) else None
+        return known[options] or param
+    if isinstance(param, tuple) and any(isinstance(item, core.ClosedJaxpr) for item in param):
+        items = map(_reroute_jaxprs, param)
+        return tuple(items) if type(param) is tuple else type(param)(*items)
+    return param
+
+
+def _may_convolve(jaxpr: Any) -> bool:
+    return any(
+        eqn.primitive in _MAY_CONVOLVE or any(map(_may_convolve, core.jaxprs_in_params(eqn.params)))
+        for eqn in jaxpr.eqns
+    )
+
+
+def _retrace(jaxpr: Any) -> Any:
+    if not isinstance(jaxpr, core.ClosedJaxpr):  # Before JAX 0.11 the two are different classes.
+        return _retrace(core.ClosedJaxpr(jaxpr, ())).jaxpr
+    return jax.make_jaxpr(accelerate(core.jaxpr_as_fun(jaxpr)))(*jaxpr.in_avals)

@@ -1,0 +1,128 @@
+"""Batch normalisation with an activation."""
+
+from collections.abc import Hashable, Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from .._base.options import current_options
+from .._fusion.norm_in_passes import Origin, normalise_in_passes
+from .._fusion.norm_on_cudnn import normalise_on_cudnn
+from .._primitive.sharding import reshard_like
+from . import arguments
+from .arguments import ActivationLike
+from .norm_arguments import Norm, Vectors, checked_mask, checked_norm, checked_vectors
+
+# y, mean, variance, and how many values each channel had (None with given statistics).
+Normalised = tuple[Array, Array, Array, Array | None]
+
+
+def with_statistics(y: Array, vectors: Vectors, moments: Array | None) -> Normalised:
+    if moments is None:
+        assert vectors.mean is not None and vectors.var is not None
+        return y, vectors.mean, vectors.var, None
+    count, mean, var = lax.stop_gradient(moments)
+    return y, mean, var, count
+
+
+def normalise(
+    norm: Norm,
+    x: Array,
+    vectors: Vectors,
+    residual: Array | None,
+    mask: Array | None,
+    moments: Array | None = None,
+    origin: Origin | None = None,
+) -> Normalised:
+    """Batch norm on checked, channels-last operands."""
+    mask = mask if vectors.mean is None else None
+    if norm.options.implementation == "cudnn":
+        y, moments = normalise_on_cudnn(norm, x, vectors, residual, mask)
+    else:
+        y, moments = normalise_in_passes(norm, x, vectors, residual, mask, moments, origin)
+    return with_statistics(reshard_like(y, x), vectors, moments)
+
+
+def batch_norm_with_count(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    mean: ArrayLike | None = None,
+    var: ArrayLike | None = None,
+    eps: float = 1e-5,
+    residual: ArrayLike | None = None,
+    activation: ActivationLike = None,
+    alpha: float | None = None,
+    inplace: bool = False,
+    mask: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
+    axis_index_groups: Sequence[Sequence[int]] | None = None,
+    channels_first: bool = False,
+    implementation: str | None = None,
+) -> Normalised:
+    x = arguments.array("x", x)
+    dtype = arguments.float_type("x", x)
+    if x.ndim < 2:
+        raise ValueError(f"x must have at least 2 dimensions, a batch and channels, got shape {x.shape}")
+    axis = 1 if channels_first else -1
+    norm, after = checked_norm(
+        eps=eps,
+        activation=activation,
+        alpha=alpha,
+        inplace=inplace,
+        has_residual=residual is not None,
+        axis_name=axis_name,
+        axis_index_groups=axis_index_groups,
+        options=current_options(implementation),
+    )
+    vectors = checked_vectors(x.shape[axis], dtype, scale, bias, mean, var)
+    residual = arguments.shaped("residual", residual, x.shape, "x's")
+    if residual is not None:
+        residual = jnp.moveaxis(residual.astype(dtype), axis, -1)
+    mask = checked_mask(mask, x.shape, axis)
+    if mask is not None:
+        mask = jnp.moveaxis(mask, axis, -1)
+    y, *statistics = normalise(norm, jnp.moveaxis(x.astype(dtype), axis, -1), vectors, residual, mask)
+    return after(jnp.moveaxis(y, -1, axis)), *statistics  # type: ignore[return-value]
+
+
+def batch_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    mean: ArrayLike | None = None,
+    var: ArrayLike | None = None,
+    eps: float = 1e-5,
+    residual: ArrayLike | None = None,
+    activation: ActivationLike = None,
+    alpha: float | None = None,
+    inplace: bool = False,
+    mask: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
+    axis_index_groups: Sequence[Sequence[int]] | None = None,
+    channels_first: bool = False,
+    implementation: str | None = None,
+) -> tuple[Array, Array, Array]:
+    """activation(bn(x) + residual), with the mean and the biased variance that it used.
+
+    Args:
+        x: (N, ..., C), or (N, C, ...) channels first.
+        scale: (C,); 1 if left out.
+        bias: (C,); 0 if left out.
+        mean: (C,). With `var`, it replaces the batch's statistics, and both have gradients.
+        var: (C,).
+        eps: added to the variance.
+        residual: an array of x's shape, added before the activation.
+        activation: "relu", "relu6", "leaky_relu", "elu", "silu", "gelu", or a function.
+        alpha: leaky ReLU's slope or ELU's scale.
+        inplace: keep y rather than x for the backward pass. Needs an invertible activation and no residual.
+        mask: booleans that broadcast to x. False leaves a value out of the statistics.
+        axis_name: take the statistics across this axis of `shard_map`, `pmap` or `vmap` too.
+        axis_index_groups: lists of indices along `axis_name` that share statistics.
+        channels_first: the channels are axis 1.
+        implementation: None for the fastest, or "cudnn", "cuda" or "xla".
+    """
+    return batch_norm_with_count(**locals())[:3]

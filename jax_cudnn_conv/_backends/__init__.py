@@ -1,0 +1,1 @@
+"""What runs one pass on one device: cuDNN, our kernels or XLA."""

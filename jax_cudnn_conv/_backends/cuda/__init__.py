@@ -1,0 +1,1 @@
+"""Our own kernels as a back end."""

@@ -1,0 +1,79 @@
+"""cuDNN engines that are known to be wrong, and the numerical notes that a problem rules out."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from ..._base.errors import UnsupportedError
+from ..._passes.problem import Problem
+from ..native import Gpu, version_text
+
+
+@dataclasses.dataclass(frozen=True)
+class Erratum:
+    fault: str
+    source: str
+    versions: range
+    affects: Callable[[Problem], bool]
+    architecture: int | None = None  # None for all.
+    engines: tuple[int, ...] = ()
+    notes: tuple[str, ...] = ()  # With neither engines nor notes, no engine is safe.
+
+
+ERRATA = (
+    # The report's input has 1.8e9 elements, and nobody has named the engine or a threshold.
+    Erratum(
+        "wrong results from large half-precision 3D convolutions",
+        "https://github.com/pytorch/pytorch/issues/163539",
+        range(90800, 91500),
+        lambda p: (
+            p.geometry.rank == 3 and p.geometry.taps > 1 and p.dtype.itemsize == 2 and p.bytes("xy") >= 2**30
+        ),
+    ),
+    Erratum(
+        "wrong results from 3D convolutions in TF32",
+        "https://github.com/pytorch/pytorch/pull/167024",
+        range(91002, 91600),
+        lambda p: p.geometry.rank == 3 and p.dtype == np.float32,
+        notes=("tensor_core",),
+    ),
+    # The fault is in cuBLAS before 13.6.1, which any cuDNN may find.
+    Erratum(
+        "illegal memory accesses in cuBLASLt",
+        "https://github.com/pytorch/pytorch/pull/191701",
+        range(90000, 100000),
+        lambda p: True,
+        architecture=120,
+        engines=(58, 63),
+    ),
+    Erratum(
+        "results that do not repeat, without the note that says so",
+        "https://github.com/pytorch/pytorch/pull/189207",
+        range(92301, 92400),
+        lambda p: p.op == "fprop",
+        architecture=86,
+        engines=(5,),
+    ),
+)
+
+
+def ruled_out(problem: Problem, gpu: Gpu | None) -> tuple[list[str], list[int]]:
+    """The numerical notes and the engine numbers that must not run this problem."""
+    notes = {"down_convert_inputs", "reduced_precision_reduction"}
+    engines = set(problem.options.blocked_engines)
+    if problem.exact:
+        notes |= {"fft", "winograd"} | ({"tensor_core"} if problem.dtype == np.float32 else set())
+    if problem.options.deterministic:
+        notes.add("nondeterministic")
+    for erratum in filter(lambda erratum: erratum.affects(problem), ERRATA):
+        if gpu is None:  # The program may run anywhere.
+            engines.update(erratum.engines)
+        elif gpu.cudnn in erratum.versions and erratum.architecture in (None, gpu.architecture):
+            if not erratum.engines and not erratum.notes:
+                raise UnsupportedError(
+                    f"cuDNN {version_text(gpu.cudnn)} gives {erratum.fault} ({erratum.source})"
+                )
+            notes.update(erratum.notes)
+            engines.update(erratum.engines)
+    return sorted(notes), sorted(engines)

@@ -1,0 +1,1 @@
+"""What every folder needs: options, errors, and the one door to JAX's internals."""

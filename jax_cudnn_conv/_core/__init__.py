@@ -1,1 +1,0 @@
-"""Values that every layer shares: options, geometry, activations and the passes themselves."""

@@ -1,0 +1,1 @@
+"""Chains of layers, and the strategies that run a chain as passes."""

@@ -1,1 +1,0 @@
-"""The public operations: they check arguments and compose passes under jax.custom_vjp."""

@@ -1,0 +1,1 @@
+"""The steps that native code can run. Each describes itself, and has a twin in plain JAX."""

@@ -1,0 +1,1 @@
+"""The one JAX primitive that runs any pass, with its derivatives, vmap and sharding."""

@@ -1,0 +1,161 @@
+"""Keeps a pass split along the batch. Left alone, XLA gathers a custom call's operands onto every device."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, P, lax
+from jax.core import ShapedArray
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.sharding import Mesh, NamedSharding
+
+from .._passes.base import Pass, Result
+from .collectives import Peers
+
+Runner = Callable[..., Sequence[Array]]
+
+
+def _specs(is_data: Sequence[bool], batch: Any) -> tuple[P, ...]:
+    return tuple(P(batch) if data else P() for data in is_data)
+
+
+def _result_specs(results: Sequence[Result], batch: Any) -> tuple[P, ...]:
+    return _specs([result.kind == "data" for result in results], batch)
+
+
+def _explicit_batch(is_data: Sequence[bool], types: Sequence[Any]) -> Any:
+    """The explicit mesh axes that split the batch, if any."""
+    return next((t.sharding.spec[0] for data, t in zip(is_data, types) if data and t.sharding.spec[0]), None)
+
+
+def result_types(pass_: Pass, *operands: ShapedArray) -> list[ShapedArray]:
+    """Explicit sharding and shard_map's varying axes are part of a type. `update` keeps the latter."""
+    first, results = operands[0], pass_.results(*operands)
+    specs = _result_specs(results, _explicit_batch(pass_.data_operands(), operands))
+    return [
+        first.update(shape=r.shape, dtype=r.dtype, sharding=first.sharding.update(spec=spec), weak_type=False)
+        for r, spec in zip(results, specs)
+    ]
+
+
+def varying_axes(value: Array) -> frozenset[Any]:
+    return jax.typeof(value).manual_axis_type.varying
+
+
+def vary_like(value: Array, axes: frozenset[Any]) -> Array:
+    return lax.pcast(value, tuple(axes - varying_axes(value)), to="varying")
+
+
+def reshard_like(value: Array, model: Array) -> Array:
+    sharding = jax.typeof(model).sharding
+    return jax.sharding.reshard(value, sharding) if sharding.mesh.explicit_axes else value
+
+
+def split_by_batch(is_data: Sequence[bool], values: Sequence[Any]) -> list[Any]:
+    """Under explicit axes, splits data along the batch alone and makes the rest whole. None stays None."""
+    is_present = [value is not None for value in values]
+    types = [jax.typeof(value) for value in values if value is not None]
+    mesh = next((t.sharding.mesh for t in types if t.sharding.mesh.explicit_axes), None)
+    if mesh is None:
+        return list(values)
+    batch = _explicit_batch([data for data, present in zip(is_data, is_present) if present], types)
+    return [
+        jax.sharding.reshard(value, NamedSharding(mesh, spec)) if present else None
+        for value, spec, present in zip(values, _specs(is_data, batch), is_present)
+    ]
+
+
+def align(is_data: Sequence[bool], values: Sequence[Any]) -> list[Any]:
+    """Casts operands to the types that passes assume. The casts' transposes sum or split the gradients.
+
+    Around a custom_vjp this must happen outside, or those transposes are lost.
+    """
+    axes = frozenset().union(*(varying_axes(value) for value in values if value is not None))
+    return [None if value is None else vary_like(value, axes) for value in split_by_batch(is_data, values)]
+
+
+def batch_locally(rule: Callable[..., Any], operands: Sequence[Array], dims: Sequence[Any]) -> Any:
+    """Applies a vmap rule. Where explicit axes split the mapped axis, each device takes its own members."""
+    sharding, dim = next((jax.typeof(v).sharding, dim) for v, dim in zip(operands, dims) if dim is not None)
+    if not (members := sharding.spec[dim]):
+        return rule(operands, dims)
+
+    def on_members(*operands: Array) -> list[Array]:
+        return [jnp.moveaxis(out, dim, 0) for out, dim in zip(*rule(operands, dims))]
+
+    outs = jax.shard_map(
+        on_members,
+        mesh=sharding.mesh,
+        in_specs=tuple(P() if dim is None else P(*[None] * dim, members) for dim in dims),
+        out_specs=P(members),
+        axis_names=set(jax.tree.leaves(members)),
+    )(*operands)
+    return outs, [0] * len(outs)
+
+
+def _on_shards(pass_: Pass, run: Runner, batch: Any, *operands: Array) -> tuple[Array, ...]:
+    outputs = run(*operands)
+    if not batch:
+        return tuple(outputs)
+    combine = {"data": lambda value: value, "sum": Peers(batch).sum, "moments": Peers(batch).merge_moments}
+    return tuple(combine[result.kind](out) for result, out in zip(pass_.results(*operands), outputs))
+
+
+def _sharding_rule(pass_: Pass, operands: Sequence[Array]) -> tuple[str, tuple[str, ...]]:
+    """As in einsum. Only n, the batch, is shared, so no other dimension's sharding propagates."""
+    results = pass_.results(*operands)
+    arrays: list[tuple[bool, Any]] = [
+        *zip(pass_.data_operands(), operands),
+        *((r.kind == "data", r) for r in results),
+    ]
+    terms = [
+        " ".join("n" if data and not axis else f"a{i}d{axis}" for axis in range(len(array.shape)))
+        for i, (data, array) in enumerate(arrays)
+    ]
+    reduced = any(pass_.data_operands()) and not any(r.kind == "data" for r in results)
+    return f"{', '.join(terms[: len(operands)])} -> {', '.join(terms[len(operands) :])}", ("n",) * reduced
+
+
+def _if_even(size: int, mesh: Any, axes: Any) -> Any:
+    """XLA pads uneven shards with garbage, which a sum would take in."""
+    return None if not axes or size % math.prod(mesh.shape[name] for name in jax.tree.leaves(axes)) else axes
+
+
+def partitioned(
+    pass_: Pass, run: Runner, fingerprint: str, program_mesh: Any, *operands: Array
+) -> Sequence[Array]:
+    """Calls `run` on each shard of the batch, in a program for several devices."""
+    is_data, results = pass_.data_operands(), pass_.results(*operands)
+    types = [jax.typeof(operand) for operand in operands]
+    mesh, size = types[0].sharding.mesh, operands[0].shape[0]
+    # custom_partitioning fails to compile under a mesh with explicit axes, even inside `auto_axes`.
+    if mesh.explicit_axes or (mesh.auto_axes and program_mesh is not None and program_mesh.explicit_axes):
+        batch = _explicit_batch(is_data, types) or _if_even(size, mesh, mesh.auto_axes)
+        return jax.shard_map(
+            functools.partial(_on_shards, pass_, run, batch),
+            mesh=mesh,
+            in_specs=_specs(is_data, batch),
+            out_specs=_result_specs(results, batch),
+        )(*operands)
+    if mesh.manual_axes:  # Inside the caller's shard_map: already one shard.
+        return run(*operands)
+
+    def partition(mesh: Mesh, shards: Any, _: Any) -> tuple[Any, ...]:
+        # Automatic axes are known only now, while compiling.
+        specs = [getattr(shard.sharding, "spec", ()) for shard, data in zip(shards, is_data) if data]
+        batch = _if_even(size, mesh, next((spec[0] for spec in specs if spec and spec[0]), None))
+        ins, outs = (
+            tuple(NamedSharding(mesh, spec) for spec in group)
+            for group in (_specs(is_data, batch), _result_specs(results, batch))
+        )
+        return mesh, functools.partial(_on_shards, pass_, run, batch), outs, ins
+
+    rule, reduced = _sharding_rule(pass_, operands)
+    call = custom_partitioning(lambda *operands: tuple(run(*operands)))
+    call.def_partition(partition, sharding_rule=rule, reduction_factors=reduced)
+    with set_xla_metadata(jcc=fingerprint):  # The persistent cache's key cannot see into `partition`.
+        return call(*operands)

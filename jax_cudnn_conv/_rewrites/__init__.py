@@ -1,0 +1,1 @@
+"""Exact rewrites of a convolution pass into one that hardware runs better."""

@@ -1,0 +1,1 @@
+"""The choice of a plan for each pass: candidates, cost model, search and cache."""

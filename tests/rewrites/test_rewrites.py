@@ -1,0 +1,101 @@
+"""Every form that the search may try gives the pass's own result. The inner pass runs on its twin."""
+
+import dataclasses
+import json
+
+import jax
+import numpy as np
+import pytest
+from support.planning import make_problem, random_operands
+
+from jax_cudnn_conv._backends.cudnn import cudnn_taps
+from jax_cudnn_conv._passes.activations import Activation
+from jax_cudnn_conv._passes.conv import Epilogue
+from jax_cudnn_conv._rewrites.pixel_blocks import PixelBlocks
+from jax_cudnn_conv._rewrites.rewrites import MergeGroups, RepeatChannels
+from jax_cudnn_conv._rewrites.unfold import Unfold
+from jax_cudnn_conv._tuning import forms
+from jax_cudnn_conv._tuning.plan import Plan, route_of
+
+SHAPES = {
+    "stem": {"size": (12, 16), "kernel": 7, "stride": 2, "padding": (3, 3), "channels": (3, 4)},
+    "ragged stem": {"size": (9, 7), "kernel": 3, "stride": 2, "padding": (0, 1), "channels": (1, 3)},
+    "patches": {"size": (4, 6, 4), "kernel": 2, "stride": 2, "channels": (4, 2)},
+    "dilated": {"size": (16,), "kernel": 3, "dilation": 2, "padding": (2, 2), "channels": (2, 5)},
+    "dilated and strided": {"size": (23,), "kernel": 2, "dilation": 3, "stride": 3, "padding": (5, 1)},
+    "cropped": {"size": (6, 7), "kernel": 2, "stride": 2, "padding": (-1, 2), "channels": (2, 2)},
+    "wide padding": {"size": (2,), "kernel": 2, "padding": (3, 4), "channels": (2, 3)},
+    "grouped": {"size": (5, 4), "kernel": 3, "padding": (1, 1), "channels": (12, 8), "groups": 4},
+}
+
+
+def assert_plans_match(problem, plans):
+    operands = random_operands(problem)
+    routes = [route_of(plan, problem) for plan in plans]
+    (want,), results = jax.jit(lambda *a: (problem.pass_.twin(*a), [r.run(*a) for r in routes]))(*operands)
+    for plan, (got,) in zip(plans, results):
+        np.testing.assert_allclose(got, want, rtol=1e-11, atol=1e-11, err_msg=str(plan))
+
+
+@pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_forms_are_exact(x64, shape, op):
+    problem = make_problem(op, dtype="float64", **SHAPES[shape])
+    plans = [Plan("xla", form) for form in forms.ranked(problem) + forms.last_resorts(problem) if form]
+    assert plans
+    assert [Plan.from_json(json.loads(json.dumps(plan.to_json()))) for plan in plans] == plans
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert_plans_match(problem, plans[:: 1 + len(plans) // 6])
+
+
+@pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad"])
+def test_patches_and_channel_multiplier(x64, op):
+    patches = make_problem(op, (4, 6), 2, stride=2, dtype="float64")
+    assert_plans_match(patches, [Plan("xla", (PixelBlocks((2, 2), (1, 1)),))])
+    multiplier = make_problem(op, (6,), 3, channels=(3, 6), groups=3, dtype="float64")
+    assert_plans_match(multiplier, [Plan("xla", (RepeatChannels(),))])
+
+
+@pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad"])
+@pytest.mark.parametrize("shape", [name for name in SHAPES if name != "grouped"])
+def test_unfolding_is_exact(x64, shape, op):
+    plan = Plan("xla", (Unfold(),))
+    assert Plan.from_json(json.loads(json.dumps(plan.to_json()))) == plan
+    assert_plans_match(make_problem(op, dtype="float64", **SHAPES[shape]), [plan])
+
+
+@pytest.mark.parametrize("shape", ["stem", "dilated", "cropped", "wide padding", "patches"])
+def test_each_taps_product_shifts_into_place(x64, shape):
+    problem = make_problem("fprop", dtype="float64", **SHAPES[shape] | {"stride": 1})
+    x, w = random_operands(problem)
+    products = x.reshape(-1, x.shape[-1]) @ w.reshape(-1, *w.shape[-2:])
+    assert products.shape == cudnn_taps.buffers(problem)[0].shape
+    np.testing.assert_allclose(
+        cudnn_taps.shifted_sum(problem, products), problem.pass_.twin(x, w)[0], atol=1e-11
+    )
+
+
+def test_pixel_blocks_take_an_epilogue_along(x64):
+    epilogue = Epilogue(bias=True, residual=True, activation=Activation("elu", 1.0))
+    problem = make_problem("fprop", dtype="float64", epilogue=epilogue, **SHAPES["ragged stem"])
+    assert_plans_match(problem, [Plan("xla", (PixelBlocks((2, 4), (1, 2)),))])
+
+
+def test_a_stem_is_rewritten_for_tensor_cores():
+    problem = make_problem("fprop", (96, 96), 7, stride=2, padding=(3, 3), channels=(3, 64), batch=64)
+    assert not forms.is_aligned(problem)
+    assert forms.is_aligned(Plan("cudnn", forms.ranked(problem)[0]).problems(problem)[-1])
+
+
+def test_members_of_a_vmap_never_share_a_group():
+    def merges(problem):
+        return any(isinstance(rewrite, MergeGroups) for form in forms.ranked(problem) for rewrite in form)
+
+    problem = make_problem("fprop", (8, 8), 3, channels=(32, 32), groups=8)
+    assert merges(problem)
+    assert not merges(dataclasses.replace(problem, pass_=problem.pass_.stacked(1)))
+
+
+def test_copies_count_against_the_workspace_limit():
+    problem = make_problem("fprop", (96, 96), 7, stride=2, channels=(3, 64), workspace_limit_mb=0)
+    assert forms.ranked(problem) == [()]

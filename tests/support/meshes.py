@@ -1,0 +1,49 @@
+"""Meshes of CPU devices, and what a program for several devices does."""
+
+import math
+import re
+
+import jax
+import pytest
+from jax.sharding import AxisType, NamedSharding
+
+from jax_cudnn_conv._tuning import dispatch
+
+
+@pytest.fixture(autouse=True)
+def cpu_by_default():
+    """In force in every module that imports it, as a machine with a GPU has only one."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture
+def batches_run(monkeypatch):
+    """The batch size of each pass lowered. XLA can split a twin unaided, so its HLO alone proves nothing."""
+    seen, route = [], dispatch.route
+
+    def record(step, platform, *operands):
+        seen.append(operands[0].shape[0])
+        return route(step, platform, *operands)
+
+    monkeypatch.setattr(dispatch, "route", record)
+    return seen
+
+
+def make_mesh(style, **sizes):
+    sizes = sizes or {"data": 8}
+    kind = AxisType.Explicit if style == "explicit" else AxisType.Auto
+    devices = jax.devices("cpu")[: math.prod(sizes.values())]
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), (kind,) * len(sizes), devices=devices)
+
+
+def place(mesh, arrays, specs):
+    return [jax.device_put(array, NamedSharding(mesh, spec)) for array, spec in zip(arrays, specs)]
+
+
+def assert_gathers_no_activations(compiled):
+    """Only sums cross devices, and none over an array that has the tests' image size, 6 by 5 or 8 by 8."""
+    kinds = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
+    collectives = re.findall(rf"= (.*) ({kinds})[\w-]*\(", compiled.as_text())
+    assert {kind for _, kind in collectives} == {"all-reduce"}
+    assert not any(re.search(r"\[\d+,(6,5|8,8),", shapes) for shapes, _ in collectives)
