@@ -11,8 +11,9 @@ from ._api.conv_batch_norm import conv_batch_norm
 from ._api.explain import explain
 from ._base.errors import UnsupportedError
 from ._base.options import options
+from ._base.version import VERSION
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "UnsupportedError",
     "accelerate",

@@ -14,6 +14,7 @@ import jax
 from jax.extend import core, linear_util
 from jax.extend.core import primitives
 
+from .._base import jax_internals
 from .._base.options import Options, current_options, use_options
 from .lax_primitive import convolve
 
@@ -71,10 +72,8 @@ class _Rerouting(jax.core.Trace):
     def __init__(self, parent: jax.core.Trace) -> None:
         super().__init__()
         self.parent_trace = parent
-        self.requires_low = False
-        # Flax NNX lets a module change only under the trace that made it. This one holds no values of its
-        # own, so it can pass for its parent.
-        self._weakref = parent._weakref
+        # Flax NNX lets a module change only under the trace that made it.
+        jax_internals.impersonate(self, parent)
 
     def stage_value(self, value: Any) -> Any:
         with core.set_current_trace(self.parent_trace):

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._base import jax_internals
 from .._passes.activations import DEFAULT_ALPHA, IDENTITY, NAMES, Activation
 from .._passes.base import FLOAT_TYPES
 from .._passes.geometry import Padding, Shape
@@ -22,12 +23,6 @@ PaddingLike = str | int | Sequence[int | Sequence[int]]
 _EXACT_ALGORITHMS = ("F32_F32_F32", "F64_F64_F64", "_X3", "_X6", "_X9")
 
 
-def _maps_a_numpy_array(value: Any) -> bool:
-    while isinstance(value, jax.core.Tracer):
-        value = getattr(value, "val", None)
-    return isinstance(value, np.ndarray)
-
-
 def array(name: str, value: Any) -> Array:
     try:
         result = jnp.asarray(value)
@@ -36,7 +31,7 @@ def array(name: str, value: Any) -> Array:
     if jnp.iscomplexobj(result):
         raise TypeError(f"{name} must be real, got {result.dtype}")
     # JAX 0.12.1 fails on a custom_vjp under jit whose argument vmap took straight from NumPy.
-    return jnp.copy(result) if _maps_a_numpy_array(result) else result
+    return jnp.copy(result) if jax_internals.maps_a_numpy_array(result) else result
 
 
 def float_type(names: str, *arrays: Array) -> np.dtype:
@@ -143,7 +138,7 @@ def activation(value: ActivationLike, alpha: Any) -> tuple[Activation, Callable[
                 f"activation must be one of {', '.join(NAMES)}, a function or None, got {value!r}"
             )
     elif callable(value):
-        name = next((name for name in NAMES if value is getattr(jax.nn, name)), "")
+        name = next((name for name in NAMES if value is getattr(jax.nn, name, None)), "")
         if not name:
             name, after = "identity", value
     else:

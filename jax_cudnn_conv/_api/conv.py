@@ -12,10 +12,9 @@ from jax.typing import ArrayLike
 from .._base.options import current_options
 from .._fusion.activation_backward import through_activation, through_activation_and_bias
 from .._passes.activations import IDENTITY, Activation
-from .._passes.base import accumulator_type
+from .._passes.base import Axes, accumulator_type
 from .._passes.conv import ConvPass, Epilogue
 from .._passes.geometry import Geometry
-from .._primitive.derivatives import operand_gradient
 from .._primitive.primitive import run_pass
 from .._primitive.sharding import align
 from . import arguments
@@ -62,8 +61,8 @@ def _fused_backward(pass_: ConvPass, saved: Any, dy: Array) -> tuple[Array | Non
     else:
         g, dbias = through_activation(epilogue.activation, kept, dy), None
     return (
-        operand_gradient(run_pass, pass_, 0, kernel, g),
-        operand_gradient(run_pass, pass_, 1, a, g),
+        pass_.operand_gradient(run_pass, 0, kernel, g),
+        pass_.operand_gradient(run_pass, 1, a, g),
         dbias,
         g if epilogue.residual else None,
     )
@@ -82,7 +81,7 @@ def fused_pass(
 ) -> Array:
     """activation(pass + bias + residual), channels last. The bias has a's type or the accumulator's."""
     pass_ = dataclasses.replace(pass_, epilogue=Epilogue.of(a.dtype, bias, residual, activation))
-    operands = align([True, False, False, True], [a, kernel, bias, residual])
+    operands = align([Axes.IMAGE, Axes.SHARED, Axes.SHARED, Axes.IMAGE], [a, kernel, bias, residual])
     if pass_.options.forward_mode:
         return activation(run_pass(_with_activation(pass_, IDENTITY), *operands)[0])
     return _fused(pass_, *operands)

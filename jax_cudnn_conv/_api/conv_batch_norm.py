@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 
 from .._fusion import gram
 from .._fusion.norm_in_passes import Origin
+from .._passes.base import Axes
 from .._passes.conv import ConvPass, Epilogue
-from .._passes.depthwise_backward import DepthwiseBackward
 from .._primitive.primitive import run_pass
 from .._primitive.sharding import split_by_batch
 from . import arguments
@@ -23,6 +23,19 @@ from .conv_arguments import Window
 from .norm_arguments import Norm, Vectors, checked_mask, checked_norm, checked_vectors
 
 _LEAST_RECOMPUTED = 2**25
+# Kernel sizes with their strides. Others are bound by arithmetic or by registers, and gain nothing.
+_JOINED_WINDOWS = {(3, 1), (3, 2), (5, 2)}
+
+
+def _joins(conv: ConvPass, x: Array, kernel: Array) -> bool:
+    geometry, channels = conv.geometry, x.shape[-1]
+    return (
+        geometry.groups == channels == kernel.shape[-1]
+        and channels % 2 == 0
+        and geometry.square_window in _JOINED_WINDOWS
+        and x.dtype.itemsize <= 4
+        and conv.options.implementation in (None, "cuda")
+    )
 
 
 def _cheaper_to_recompute(x: Array, kernel: Array, rows: int) -> bool:
@@ -47,7 +60,7 @@ def _fastest_route(
     """A fixed rule chooses, since the routes keep different things for the backward pass."""
     if vectors.mean is not None and vectors.var is not None and not norm.inplace:
         gain = vectors.scale * lax.rsqrt(vectors.var + norm.eps)
-        kernel, gain = split_by_batch([False, False], [kernel, gain])
+        kernel, gain = split_by_batch([Axes.SHARED] * 2, [kernel, gain])
         folded, shift = (kernel * gain).astype(x.dtype), vectors.bias - vectors.mean * gain
         return with_statistics(fused_pass(pass_, x, folded, shift, residual, norm.activation), vectors, None)
     rows = x.shape[0] * math.prod(pass_.geometry.output_size)
@@ -62,7 +75,7 @@ def _fastest_route(
         return jax.checkpoint(plain, policy=_all_but_convolutions)(x, kernel, vectors, residual, mask)
     own_statistics = mask is None and vectors.mean is None and norm.options.implementation != "cudnn"
     z, *found = run_pass(dataclasses.replace(pass_, epilogue=Epilogue(moments=own_statistics)), x, kernel)
-    joins = own_statistics and not norm.inplace and DepthwiseBackward.applies(pass_, x, kernel)
+    joins = own_statistics and not norm.inplace and _joins(pass_, x, kernel)
     norm, origin = dataclasses.replace(norm, owns_x=True), Origin(pass_, x, kernel) if joins else None
     return normalise(norm, z, vectors, residual, mask, found[0] if found else None, origin)
 

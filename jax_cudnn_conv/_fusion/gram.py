@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from .._api.norm_arguments import Norm, Vectors
 from .._passes.activations import IDENTITY, Activation
-from .._passes.base import is_half
+from .._passes.base import Axes, is_half
 from .._passes.conv import ConvPass, Epilogue
 from .._passes.geometry import Axis, Geometry
 from .._passes.norm import Statistics, stack_rows
@@ -134,5 +134,7 @@ def conv_batch_norm(
     x = lax.slice(x, (0,) * x.ndim, x.shape, (1, *pass_.geometry.strides, 1))
     pass_ = dataclasses.replace(pass_, geometry=Geometry.of([Axis(size) for size in x.shape[1:-1]]))
     w = kernel.reshape(kernel.shape[-2:]).astype(vectors.scale.dtype)
-    operands = align([True, False, False, False, True], [x, w, vectors.scale, vectors.bias, residual])
+    operands = align(
+        [Axes.IMAGE, *[Axes.SHARED] * 3, Axes.IMAGE], [x, w, vectors.scale, vectors.bias, residual]
+    )
     return _gram(pass_, norm, *operands)

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from .._api.norm_arguments import Norm, Vectors
 from .._passes.activations import IDENTITY
+from .._passes.base import Axes
 from .._passes.conv import ConvPass
 from .._passes.depthwise_backward import DepthwiseBackward
 from .._passes.norm import Apply, BackwardApply, BackwardReduce, Statistics, stack_rows
@@ -136,15 +137,15 @@ def normalise_in_passes(
     """y and the computed moments. `moments` are this device's, if a convolution has already found them."""
     if norm.inplace:
         vectors = vectors._replace(scale=floored_scale(vectors.scale, norm.eps))
-    is_data = [True] * 3 + [False] * 5
-    operands = split_by_batch(is_data, [x, residual, mask, moments, *vectors])
+    axes_of = [Axes.IMAGE] * 3 + [Axes.SHARED] * 5
+    operands = split_by_batch(axes_of, [x, residual, mask, moments, *vectors])
     given = Vectors(*operands[4:])
     synchronised: frozenset[Any] = frozenset()
     if norm.peers and vectors.mean is None:
         synchronised = varying_axes(lax.axis_index(norm.peers.axis_name))
         if norm.peers.groups:
             operands[0] = vary_like(operands[0], synchronised)
-    x, residual, mask, moments, *rest = align(is_data, operands)
+    x, residual, mask, moments, *rest = align(axes_of, operands)
     vectors = Vectors(*rest)
     unshared = varying_axes(given.scale) | varying_axes(given.bias)
     whole_axes = bool(synchronised and norm.peers and not norm.peers.groups)
@@ -153,7 +154,9 @@ def normalise_in_passes(
         axes = varying_axes(x) - synchronised
         vectors = given._replace(scale=vary_like(given.scale, axes), bias=vary_like(given.bias, axes))
     form = _Form(norm, vectors.mean is None, residual is not None, shared, origin.pass_ if origin else None)
-    conv_operands = align([True, True, False], [x, origin.x, origin.kernel])[1:] if origin else []
+    conv_operands = (
+        align([Axes.IMAGE, Axes.IMAGE, Axes.SHARED], [x, origin.x, origin.kernel])[1:] if origin else []
+    )
     if norm.options.forward_mode:
         return _forward(form, x, vectors, residual, mask, moments, conv_operands)[0]
     return _normalise(form, x, vectors, residual, mask, moments, conv_operands)

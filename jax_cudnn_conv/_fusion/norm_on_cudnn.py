@@ -11,7 +11,9 @@ from jax import Array, lax
 from .._api.norm_arguments import Norm, Vectors
 from .._base.errors import UnsupportedError
 from .._passes.activations import IDENTITY
-from .._passes.norm import CudnnBackward, CudnnForward, CudnnInference, stack_rows
+from .._passes.base import Axes
+from .._passes.norm import stack_rows
+from .._passes.whole_norm import WholeBackward, WholeForward, WholeInference
 from .._primitive.primitive import run_pass
 from .._primitive.sharding import align
 
@@ -22,7 +24,7 @@ def _fusible(norm: Norm) -> bool:
 
 def _training_forward(norm: Norm, x: Array, scale: Array, bias: Array, residual: Array | None) -> Any:
     activation = norm.activation if _fusible(norm) else IDENTITY
-    pass_ = CudnnForward(
+    pass_ = WholeForward(
         eps=norm.eps, activation=activation, residual=residual is not None, options=norm.options
     )
     y, mean, inverse = run_pass(pass_, x, scale, bias, residual)
@@ -39,7 +41,7 @@ def _training_forward(norm: Norm, x: Array, scale: Array, bias: Array, residual:
 def _training_backward(norm: Norm, saved: Any, cotangents: Any) -> tuple[Any, ...]:
     x, scale, mean, inverse, y, has_residual = saved
     g = cotangents[0] if y is None else norm.activation.gradient_from_output(y, cotangents[0])
-    gradients = run_pass(CudnnBackward(options=norm.options), g, x, scale, mean, inverse)
+    gradients = run_pass(WholeBackward(options=norm.options), g, x, scale, mean, inverse)
     return *gradients, None if has_residual is None else g
 
 
@@ -52,15 +54,15 @@ _training.defvjp(_training_forward, _training_backward)
 
 
 def _given_forward(norm: Norm, *operands: Array) -> tuple[Array, Any]:
-    return run_pass(CudnnInference(options=norm.options), *operands)[0], operands
+    return run_pass(WholeInference(options=norm.options), *operands)[0], operands
 
 
 def _given_backward(norm: Norm, saved: Any, dy: Array) -> tuple[Array, ...]:
     x, mean, inverse, scale, _ = saved
     zero, one = jnp.zeros_like(mean), jnp.ones_like(mean)
-    (dx,) = run_pass(CudnnInference(options=norm.options), dy, zero, inverse, scale, zero)
+    (dx,) = run_pass(WholeInference(options=norm.options), dy, zero, inverse, scale, zero)
     # With a deviation of 1, cuDNN's gradient of the scale is the sum of dy (x - mean).
-    _, cross, dbias = run_pass(CudnnBackward(options=norm.options), dy, x, scale, mean, one)
+    _, cross, dbias = run_pass(WholeBackward(options=norm.options), dy, x, scale, mean, one)
     return dx, -dbias * inverse * scale, cross * scale, cross * inverse, dbias
 
 
@@ -84,7 +86,7 @@ def normalise_on_cudnn(
         if used:
             raise UnsupportedError(f"cuDNN's batch norm has no {feature}; use implementation='cuda' or None")
     plain = norm.options.forward_mode
-    x, residual, scale, bias, mean, var = align([False] * 6, [x, residual, *vectors])
+    x, residual, scale, bias, mean, var = align([Axes.SHARED] * 6, [x, residual, *vectors])
     if mean is not None:
         given = (norm, x, mean, lax.rsqrt(var + norm.eps), scale, bias)
         y = _given_forward(*given)[0] if plain else _given(*given)

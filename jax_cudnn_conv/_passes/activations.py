@@ -1,13 +1,27 @@
 """The activations that can be fused, with `jax.nn`'s values and gradients."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-# In the order of `ActivationKind` in cpp/kernels/activation.h.
-NAMES = ("identity", "relu", "relu6", "leaky_relu", "elu", "silu", "gelu")
+_FUNCTIONS: dict[str, Callable[..., Array]] = {
+    "identity": lambda x: x,
+    "relu": jax.nn.relu,
+    "relu6": jax.nn.relu6,
+    "leaky_relu": jax.nn.leaky_relu,
+    "elu": jax.nn.elu,
+    "silu": jax.nn.silu,
+    "gelu": jax.nn.gelu,
+    "hard_swish": jax.nn.hard_swish,
+    "sigmoid": jax.nn.sigmoid,
+    "tanh": jax.nn.tanh,
+    "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
+}
+NAMES = tuple(_FUNCTIONS)
 DEFAULT_ALPHA = {"leaky_relu": 0.01, "elu": 1.0}
 # ELU's inverse is infinite at saturation. This is the least 1 + y / alpha that it takes.
 _ELU_FLOOR = 2.0**-24
@@ -22,9 +36,7 @@ class Activation:
         return self.name != "identity"
 
     def __call__(self, x: Array) -> Array:
-        if not self:
-            return x
-        function = getattr(jax.nn, self.name)
+        function = _FUNCTIONS[self.name]
         return function(x, self.alpha) if self.name in DEFAULT_ALPHA else function(x)
 
     @property

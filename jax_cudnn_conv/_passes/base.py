@@ -1,22 +1,24 @@
-"""What every pass has in common.
-
-A pass is one step that native code can run. Its arrays are channels last. Each is either *data*, whose
-first axis is the batch, or *whole*: a kernel or per-channel values, the same for every sample.
-"""
+"""What every pass says about itself. Generic code works from this alone, and never asks for a pass's type."""
 
 import abc
 import dataclasses
-from collections.abc import Sequence
+import enum
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.interpreters import ad
 
 from .._base.options import Options
 from .geometry import Shape
 
 FLOAT_TYPES = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
+
+# Runs a pass on its operands. A rule gets one, since the primitive lies above this folder.
+RunPass = Callable[..., list[Array]]
 
 
 def accumulator_type(dtype: Any) -> np.dtype:
@@ -27,22 +29,47 @@ def is_half(dtype: Any) -> bool:
     return np.dtype(dtype).itemsize == 2
 
 
+def is_zero(tangent: Any) -> bool:
+    return type(tangent) is ad.Zero
+
+
+class Axes(enum.Enum):
+    """The role of each of an array's axes. The channels always come last."""
+
+    IMAGE = "batch, *space, channels"
+    MASK = "batch, *space, channels or 1 for all"
+    PER_SAMPLE = "rows, batch, channels"
+    SHARED = "*rows, channels"  # A kernel or per-channel values, the same for every sample.
+
+    @property
+    def batch(self) -> int | None:
+        """Which axis is the batch, if any."""
+        return {Axes.PER_SAMPLE: 1, Axes.SHARED: None}.get(self, 0)
+
+    @property
+    def has_space(self) -> bool:
+        return self in (Axes.IMAGE, Axes.MASK)
+
+
 class Result(NamedTuple):
+    name: str
     shape: Shape
     dtype: np.dtype
-    # How the results of several shards of the batch combine: side by side, added, or as rows of
-    # count, mean and variance.
-    kind: Literal["data", "sum", "moments", "whole"] = "data"
+    axes: Axes = Axes.IMAGE
+    # How shards combine along the axes that the result lacks: added, or as rows of count, mean and variance.
+    combine: Literal["sum", "moments"] | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Pass(abc.ABC):
+    """One step that native code can run."""
+
     options: Options
     name: ClassVar[str]
 
     @abc.abstractmethod
-    def data_operands(self) -> Sequence[bool]:
-        """For each operand, whether its first axis is the batch."""
+    def operands(self) -> dict[str, Axes]:
+        """Each operand's name and axes, in the order of the call."""
 
     @abc.abstractmethod
     def results(self, *operands: Any) -> list[Result]:
@@ -52,6 +79,46 @@ class Pass(abc.ABC):
     def twin(self, *operands: Array) -> list[Array]:
         """The pass in plain JAX: its definition, and what runs wherever native code does not."""
 
-    def stacked(self, size: int) -> "Pass":
-        """This pass for `size` independent problems, laid side by side along the channels."""
-        return self
+    @abc.abstractmethod
+    def side_by_side(self, members: int) -> "Pass":
+        """This pass for the members of a vmap, laid along the channels. No member may affect another."""
+
+    def cpu_twin(self, *operands: Array) -> list[Array]:
+        """The twin, written around the faults of XLA's CPU back end."""
+        return self.twin(*operands)
+
+    def named(self, operands: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self.operands(), operands, strict=True))
+
+    def tangents(
+        self, run: RunPass, results: Sequence[Array], primals: Sequence[Array], tangents: Sequence[Any]
+    ) -> list[Array]:
+        """The results' tangents. Unless a pass knows better, XLA computes them from the twin."""
+        return tangents_of(self.twin, primals, tangents)
+
+    def cotangents(self, run: RunPass, of_results: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+        """The transpose. Only a pass that `tangents` runs on a tangent needs one."""
+        raise TypeError(f"{self.name} is not linear in its operands, so it has no transpose")
+
+
+def tangents_of(
+    definition: Callable[..., list[Array]], primals: Sequence[Array], tangents: Sequence[Any]
+) -> list[Array]:
+    moving = [i for i, tangent in enumerate(tangents) if not is_zero(tangent)]
+
+    def of_moving(*values: Array) -> list[Array]:
+        moved = dict(zip(moving, values))
+        return definition(*(moved.get(i, primal) for i, primal in enumerate(primals)))
+
+    return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])[1]
+
+
+def present(**operands: Axes | None) -> dict[str, Axes]:
+    """The operands that a pass has, of those that it may have."""
+    return {name: axes for name, axes in operands.items() if axes is not None}
+
+
+def spread(values: Array, image: Any) -> Array:
+    """Values of shape (C,) or (N, C), with the rank of an image."""
+    samples = values.shape[:-1] or (1,)
+    return values.reshape(*samples, *[1] * (image.ndim - 2), values.shape[-1])

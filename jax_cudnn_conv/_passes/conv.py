@@ -9,14 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.interpreters import ad
 
 from .activations import IDENTITY, Activation
-from .base import Pass, Result, accumulator_type
+from .base import Axes, Pass, Result, RunPass, accumulator_type, is_zero, present, spread
 from .geometry import Geometry
 from .norm import moments
 
 # Each pass takes two of input x, kernel w and output y (or their gradients) and gives the third.
 ROLES = {"fprop": "xwy", "dgrad": "ywx", "wgrad": "xyw"}
+_PASS_THAT_GIVES = {roles[2]: op for op, roles in ROLES.items()}
+_AXES = {"x": Axes.IMAGE, "w": Axes.SHARED, "y": Axes.IMAGE}
 
 
 def pad_spatial(data: Array, pairs: Sequence[tuple[int, int]]) -> Array:
@@ -25,30 +28,53 @@ def pad_spatial(data: Array, pairs: Sequence[tuple[int, int]]) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Epilogue:
-    """What follows fprop or dgrad. The bias and the residual are more operands."""
+    """What follows fprop or dgrad, before any rounding: `activation(result * scale + bias + residual)`."""
 
     bias: bool = False
     residual: bool = False
     activation: Activation = IDENTITY
     moments: bool = False  # A second result: the first one's count, mean and variance.
     wide_bias: bool = False  # float32 beside half types. cuDNN's precompiled engines do not take that.
+    scale: bool = False  # A factor for each channel, in the accumulator's type.
 
     @classmethod
-    def of(cls, dtype: Any, bias: Array | None, residual: Array | None, activation: Activation) -> "Epilogue":
-        return cls(
-            bias is not None,
-            residual is not None,
-            activation,
-            wide_bias=bias is not None and bias.dtype != dtype,
-        )
+    def of(
+        cls,
+        dtype: Any,
+        bias: Array | None,
+        residual: Array | None,
+        activation: Activation,
+        scale: Array | None = None,
+    ) -> "Epilogue":
+        wide_bias = bias is not None and bias.dtype != dtype
+        return cls(bias is not None, residual is not None, activation, False, wide_bias, scale is not None)
 
     def __bool__(self) -> bool:
-        return self.bias or self.residual or bool(self.activation) or self.moments
+        return bool(self.operands() or self.activation or self.moments)
 
-    def pointwise(self, out: Array, addends: Sequence[Array], dtype: Any) -> Array:
-        if addends or self.activation:
-            out = self.activation(sum(addends, out.astype(accumulator_type(dtype))))
-        return out.astype(dtype)
+    def operands(self) -> dict[str, Axes]:
+        """They follow the convolution's own two."""
+        return present(
+            scale=Axes.SHARED if self.scale else None,
+            bias=Axes.SHARED if self.bias else None,
+            residual=Axes.IMAGE if self.residual else None,
+        )
+
+    def named(self, operands: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self.operands(), operands, strict=True))
+
+    def pointwise(self, out: Array, operands: Sequence[Array], dtype: Any) -> Array:
+        if not (operands or self.activation):
+            return out.astype(dtype)
+        wide = accumulator_type(dtype)
+        named, out = self.named([operand.astype(wide) for operand in operands]), out.astype(wide)
+        if self.scale:
+            out *= spread(named["scale"], out)
+        if self.bias:
+            out += spread(named["bias"], out)
+        if self.residual:
+            out += named["residual"]
+        return self.activation(out).astype(dtype)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,42 +95,96 @@ class ConvPass(Pass):
         """This pass, or a sibling, without an epilogue."""
         return dataclasses.replace(self, op=op or self.op, epilogue=Epilogue(), wide=self.wide and not op)
 
-    def data_operands(self) -> Sequence[bool]:
-        return [True, self.op == "wgrad"] + [False] * self.epilogue.bias + [True] * self.epilogue.residual
+    def operands(self) -> dict[str, Axes]:
+        return {role: _AXES[role] for role in ROLES[self.op][:2]} | self.epilogue.operands()
 
     def results(self, *operands: Any) -> list[Result]:
         a, b = operands[:2]
         geometry, accumulator = self.geometry, accumulator_type(a.dtype)
         dtype = accumulator if self.wide else np.dtype(a.dtype)
         if self.op == "wgrad":
-            return [
-                Result((*geometry.kernel_size, a.shape[-1] // geometry.groups, b.shape[-1]), dtype, "sum")
-            ]
+            shape = (*geometry.kernel_size, a.shape[-1] // geometry.groups, b.shape[-1])
+            return [Result("w", shape, dtype, Axes.SHARED, "sum")]
         if self.op == "fprop":
-            shape = (a.shape[0], *geometry.output_size, b.shape[-1])
+            out = Result("y", (a.shape[0], *geometry.output_size, b.shape[-1]), dtype)
         else:
-            shape = (a.shape[0], *geometry.input_size, b.shape[-2] * geometry.groups)
-        return [Result(shape, dtype)] + [
-            Result((3, shape[-1]), accumulator, "moments")
-        ] * self.epilogue.moments
+            out = Result("x", (a.shape[0], *geometry.input_size, b.shape[-2] * geometry.groups), dtype)
+        if not self.epilogue.moments:
+            return [out]
+        return [out, Result("moments", (3, out.shape[-1]), accumulator, Axes.SHARED, "moments")]
 
-    def stacked(self, size: int) -> "ConvPass":
-        geometry = dataclasses.replace(self.geometry, groups=self.geometry.groups * size)
+    def side_by_side(self, members: int) -> "ConvPass":
+        geometry = dataclasses.replace(self.geometry, groups=self.geometry.groups * members)
         return dataclasses.replace(self, geometry=geometry, isolated_groups=True)
 
-    def twin(self, *operands: Array, widen: bool = False) -> list[Array]:
-        """`widen` is for CPUs, which would otherwise accumulate half types in half precision."""
-        a, b, *addends = operands
+    def operand_gradient(self, run: RunPass, index: int, other: Array, cotangent: Array) -> Array:
+        """The gradient of the first or the second operand, from the other one and the result's gradient."""
+        roles = ROLES[self.op]
+        known = {roles[1 - index]: other, roles[2]: cotangent.astype(other.dtype)}
+        op = _PASS_THAT_GIVES[roles[index]]
+        return run(self.bare(op), *(known[role] for role in ROLES[op][:2]))[0]
+
+    def tangents(
+        self, run: RunPass, results: Sequence[Array], primals: Sequence[Array], tangents: Sequence[Any]
+    ) -> list[Array]:
+        """The passes are bilinear and transpose into each other, so every order of derivative is native."""
+        out, activation = results[0], self.epilogue.activation
+        tangent = self._tangent_before_activation(run, out, primals, tangents)
+        if activation.output_gives_slope:
+            tangent = activation.gradient_from_output(out, tangent)
+        else:
+            linear = dataclasses.replace(self.epilogue, activation=IDENTITY)
+            before = run(dataclasses.replace(self, epilogue=linear), *primals)[0]
+            tangent = activation.gradient(before, tangent)
+        return [tangent, jax.jvp(moments, (out,), (tangent,))[1]] if self.epilogue.moments else [tangent]
+
+    def _tangent_before_activation(
+        self, run: RunPass, out: Array, primals: Sequence[Array], tangents: Sequence[Any]
+    ) -> Array:
+        (a, b, *others), (da, db, *of_others) = primals, tangents
+        # With an epilogue the sum is wide, so that the bias's gradient is too.
+        dtype = accumulator_type(out.dtype) if others else out.dtype
+        pairs = [pair for pair in ((da, b), (a, db)) if not any(map(is_zero, pair))]
+        terms = [run(self.bare(), *pair)[0].astype(dtype) for pair in pairs]
+        if self.epilogue.scale:
+            terms = [term * spread(self.epilogue.named(others)["scale"], out) for term in terms]
+        for name, tangent in self.epilogue.named(of_others).items():
+            if is_zero(tangent):
+                continue
+            term = tangent.astype(dtype) if name == "residual" else spread(tangent.astype(dtype), out)
+            terms.append(term * run(self.bare(), a, b)[0].astype(dtype) if name == "scale" else term)
+        total = sum(terms[1:], terms[0])
+        if total.shape != out.shape:
+            total += jnp.zeros_like(out, dtype)
+        return total.astype(out.dtype)
+
+    def cotangents(self, run: RunPass, of_results: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+        (cotangent,) = of_results
+        return [
+            self.operand_gradient(run, i, operands[1 - i], cotangent)
+            if ad.is_undefined_primal(operand) and not is_zero(cotangent)
+            else None
+            for i, operand in enumerate(operands)
+        ]
+
+    def twin(self, *operands: Array) -> list[Array]:
+        return self._twin(operands, on_cpu=False)
+
+    def cpu_twin(self, *operands: Array) -> list[Array]:
+        return self._twin(operands, on_cpu=True)
+
+    def _twin(self, operands: Sequence[Array], on_cpu: bool) -> list[Array]:
+        a, b, *others = operands
         result = self.results(a, b)[0]
-        if widen or self.wide:
+        if on_cpu or self.wide:  # A CPU would accumulate half types in half precision.
             a, b = (v.astype(accumulator_type(v.dtype)) for v in (a, b))
         if 0 in (*a.shape, *b.shape, *result.shape):
             out = jnp.zeros_like(a, shape=result.shape)
-        elif widen and self.op == "wgrad" and self.geometry.groups > 1:
+        elif on_cpu and self.op == "wgrad" and self.geometry.groups > 1:
             out = self._wgrad_by_group(a, b)
         else:
             out = self._convolve(a, b, result)
-        out = self.epilogue.pointwise(out, addends, result.dtype)
+        out = self.epilogue.pointwise(out, others, result.dtype)
         return [out, moments(out)] if self.epilogue.moments else [out]
 
     def _wgrad_by_group(self, x: Array, dy: Array) -> Array:

@@ -1,20 +1,20 @@
-"""The four passes of batch norm, and cuDNN's three.
+"""The four passes of a norm: batch, group or instance.
 
-The four share one form, `activation((x - center) * gain + shift + residual)`, with per-channel vectors.
-Those are the rows of one operand: center, gain, shift and, for the last pass, the weights of the two sums.
-Made once, in the forward pass, it leaves XLA no small kernels to run between the backward passes.
+They share one form, `activation((x - center) * gain + shift + residual)`. The coefficients are the rows of
+one operand, `vectors`: center, gain, shift and, for the last pass, the weights of the two sums. It holds a
+value for each channel, or with `per_sample` for each sample and channel, and so do moments and sums.
 """
 
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from .activations import IDENTITY, Activation
-from .base import Pass, Result, accumulator_type
+from .base import Axes, Pass, Result, RunPass, accumulator_type, present, spread
 
 
 def stack_rows(rows: Sequence[Array]) -> Array:
@@ -22,193 +22,200 @@ def stack_rows(rows: Sequence[Array]) -> Array:
     return jnp.concatenate([row[None] for row in rows])
 
 
-def sum_per_channel(x: Array) -> Array:
-    return x.sum(tuple(range(x.ndim - 1)))
+def sum_per_channel(x: Array, per_sample: bool = False) -> Array:
+    return x.sum(tuple(range(int(per_sample), x.ndim - 1)))
 
 
-def moments(x: Array, mask: Array | None = None) -> Array:
-    """Rows of count, mean and biased variance, per channel."""
+def moments(x: Array, mask: Array | None = None, per_sample: bool = False) -> Array:
+    """Rows of count, mean and biased variance."""
     x = x.astype(accumulator_type(x.dtype))
+
+    def total(values: Array) -> Array:
+        return sum_per_channel(values if mask is None else jnp.where(mask, values, 0), per_sample)
+
+    first_total = total(x)
     if mask is None:
-        count = jnp.full(x.shape[-1], math.prod(x.shape[:-1]), x.dtype)
+        count = jnp.full_like(first_total, math.prod(x.shape[int(per_sample) : -1]))
     else:
-        count = jnp.broadcast_to(sum_per_channel(mask.astype(x.dtype)), x.shape[-1:])
-
-    def average(values: Array) -> Array:
-        return sum_per_channel(values if mask is None else jnp.where(mask, values, 0)) / jnp.maximum(count, 1)
-
+        count = jnp.broadcast_to(sum_per_channel(mask.astype(x.dtype), per_sample), first_total.shape)
+    divisor = jnp.maximum(count, 1)
     # A long float32 sum drifts, so the first mean only serves as a shift for the second.
-    rough = lax.stop_gradient(average(x))
-    deviation = x - rough if mask is None else jnp.where(mask, x - rough, 0)
-    drift = average(deviation)
-    var = average(deviation * deviation) - drift * drift
+    rough = lax.stop_gradient(first_total / divisor)
+    deviation = x - spread(rough, x)
+    if mask is not None:
+        deviation = jnp.where(mask, deviation, 0)
+    drift = total(deviation) / divisor
+    var = total(deviation * deviation) / divisor - drift * drift
     return stack_rows([count, rough + drift, jnp.where(var < 0, 0, var)])
 
 
-def _vectors(x: Any, rows: int, kind: Any) -> Result:
-    return Result((rows, x.shape[-1]), accumulator_type(x.dtype), kind)
+def affine(x: Array, vectors: Array, residual: Array | None = None) -> tuple[Array, Array]:
+    """The activation's input, and the deviation of x from the center, in the accumulator's type."""
+    center, gain, shift = (spread(vectors[row], x) for row in range(3))
+    deviation = x.astype(vectors.dtype) - center
+    before = deviation * gain + shift
+    return before if residual is None else before + residual.astype(vectors.dtype), deviation
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Statistics(Pass):
-    """(x, [mask]) -> moments. A mask has x's shape, or one channel."""
+class PerChannelPass(Pass):
+    """A pass in which no channel affects another."""
+
+    def side_by_side(self, members: int) -> Self:
+        return self
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NormPass(PerChannelPass):
+    per_sample: bool = False
+
+    @property
+    def vector_axes(self) -> Axes:
+        return Axes.PER_SAMPLE if self.per_sample else Axes.SHARED
+
+    def _reduced(self, name: str, rows: int, x: Any, combine: Any) -> Result:
+        shape = (rows, x.shape[0], x.shape[-1]) if self.per_sample else (rows, x.shape[-1])
+        return Result(name, shape, accumulator_type(x.dtype), self.vector_axes, combine)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Statistics(NormPass):
+    """The moments of x, where the mask is true."""
 
     name = "norm_statistics"
     masked: bool = False
 
-    def data_operands(self) -> Sequence[bool]:
-        return [True] * (1 + self.masked)
+    def operands(self) -> dict[str, Axes]:
+        return present(x=Axes.IMAGE, mask=Axes.MASK if self.masked else None)
 
     def results(self, *operands: Any) -> list[Result]:
-        return [_vectors(operands[0], 3, "moments")]
+        return [self._reduced("moments", 3, operands[0], "moments")]
 
     def twin(self, *operands: Array) -> list[Array]:
-        return [moments(*operands)]
+        return [moments(**self.named(operands), per_sample=self.per_sample)]
+
+    def tangents(
+        self, run: RunPass, results: Sequence[Array], primals: Sequence[Array], tangents: Sequence[Any]
+    ) -> list[Array]:
+        """From the moments that are known already, where the twin would read x twice more to find them."""
+        (count, mean, _), (x, *mask) = results[0], primals
+        dx, deviation = tangents[0].astype(mean.dtype), x.astype(mean.dtype) - spread(mean, x)
+        if mask:
+            dx, deviation = (jnp.where(mask[0], values, 0) for values in (dx, deviation))
+        dmean, half_dvar = (
+            sum_per_channel(terms, self.per_sample) / jnp.maximum(count, 1) for terms in (dx, dx * deviation)
+        )
+        return [stack_rows([jnp.zeros_like(dmean), dmean, 2 * half_dvar])]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Apply(Pass):
-    """(x, vectors, [residual]) -> y."""
+class Apply(NormPass):
+    """The shared form, times the one row of `gate` if there is one."""
 
     name = "norm_apply"
     activation: Activation = IDENTITY
     residual: bool = False
+    gated: bool = False
     inplace: bool = False
 
-    def data_operands(self) -> Sequence[bool]:
-        return [True, False] + [True] * self.residual
+    def operands(self) -> dict[str, Axes]:
+        return present(
+            x=Axes.IMAGE,
+            vectors=self.vector_axes,
+            residual=Axes.IMAGE if self.residual else None,
+            gate=Axes.PER_SAMPLE if self.gated else None,
+        )
 
     def results(self, *operands: Any) -> list[Result]:
-        return [Result(operands[0].shape, operands[0].dtype)]
+        return [Result("y", operands[0].shape, operands[0].dtype)]
 
     def twin(self, *operands: Array) -> list[Array]:
-        x, (center, gain, shift, *_), *residual = operands
-        y = self.activation(sum(residual, (x - center) * gain + shift)).astype(x.dtype)
-        # Or XLA rebuilds y from x for the backward pass, and so keeps x after all.
+        named = self.named(operands)
+        y = self.activation(affine(named["x"], named["vectors"], named.get("residual"))[0])
+        if self.gated:
+            y *= spread(named["gate"][0], y)
+        y = y.astype(named["x"].dtype)
+        # Without the barrier XLA would rebuild y from x for the backward pass, and so keep x after all.
         return [lax.optimization_barrier(y) if self.inplace else y]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Backward(Pass):
-    """Works on g, the gradient before the activation, and on d, the deviation of x from `center`.
+class _Backward(NormPass):
+    """Works on g, the gradient before the activation, and on d, the deviation of x from the center.
 
-    In place, x is gone and its operand holds y. Then d is the inverted y less `shift`, which is the
-    true deviation times `gain`.
+    In place, x is gone and its operand holds y. Then d is the inverted y less the shift, which is the
+    true deviation times the gain.
     """
 
     activation: Activation = IDENTITY
     inplace: bool = False
 
-    def gradient_and_deviation(
-        self, dy: Array, x: Array, vectors: Array, *residual: Array
-    ) -> tuple[Array, Array]:
-        center, gain, shift = vectors[:3]
-        dy, x = dy.astype(center.dtype), x.astype(center.dtype)
+    def _gradient_and_deviation(self, named: dict[str, Array]) -> tuple[Array, Array]:
+        vectors = named["vectors"]
+        dy, x = (named[name].astype(vectors.dtype) for name in ("dy", "x"))
+        if "gate" in named:
+            dy = dy * spread(named["gate"][0], x) + spread(named["gate"][1], x)
         if self.inplace:
             # Depending on dy stops XLA from inverting y during the forward pass, and keeping both.
-            deviation = self.activation.inverse(x) - shift + 0 * dy
+            deviation = self.activation.inverse(x) - spread(vectors[2], x) + 0 * dy
             return self.activation.gradient_from_output(x, dy), deviation
-        return self.activation.gradient(sum(residual, (x - center) * gain + shift), dy), x - center
+        before, deviation = affine(x, vectors, named.get("residual"))
+        return self.activation.gradient(before, dy), deviation
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BackwardReduce(_Backward):
-    """(dy, x, vectors, [residual]) -> [sum of g, sum of g d], and if asked g itself."""
+    """The sums of g and of g * d, and if asked g itself."""
 
     name = "norm_backward_reduce"
     residual: bool = False
     gives_gradient: bool = False
 
-    def data_operands(self) -> Sequence[bool]:
-        return [True, True, False] + [True] * self.residual
+    def operands(self) -> dict[str, Axes]:
+        residual = Axes.IMAGE if self.residual else None
+        return present(dy=Axes.IMAGE, x=Axes.IMAGE, vectors=self.vector_axes, residual=residual)
 
     def results(self, *operands: Any) -> list[Result]:
         dy = operands[0]
-        return [_vectors(dy, 2, "sum")] + [Result(dy.shape, dy.dtype)] * self.gives_gradient
+        sums = self._reduced("sums", 2, dy, "sum")
+        return [sums, Result("g", dy.shape, dy.dtype)] if self.gives_gradient else [sums]
 
     def twin(self, *operands: Array) -> list[Array]:
-        g, deviation = self.gradient_and_deviation(*operands)
-        sums = stack_rows([sum_per_channel(g), sum_per_channel(g * deviation)])
-        return [sums] + [g.astype(operands[0].dtype)] * self.gives_gradient
+        g, deviation = self._gradient_and_deviation(self.named(operands))
+        sums = stack_rows([sum_per_channel(terms, self.per_sample) for terms in (g, g * deviation)])
+        return [sums, g.astype(operands[0].dtype)] if self.gives_gradient else [sums]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BackwardApply(_Backward):
-    """(dy, x, vectors, sums, [mask]) -> g * gain + mask * (offset + d * slope), from the sums."""
+    """`g * gain + mask * (offset + d * slope)`, where offset and slope are the sums times their weights.
+
+    With a gate, which has two rows here, `dy * gate[0] + gate[1]` stands for dy.
+    """
 
     name = "norm_backward_apply"
     masked: bool = False
+    gated: bool = False
     owns_x: bool = False  # Nothing else reads x, so the result can take its memory.
 
-    def data_operands(self) -> Sequence[bool]:
-        return [True, True, False, False] + [True] * self.masked
+    def operands(self) -> dict[str, Axes]:
+        return present(
+            dy=Axes.IMAGE,
+            x=Axes.IMAGE,
+            vectors=self.vector_axes,
+            sums=self.vector_axes,
+            mask=Axes.MASK if self.masked else None,
+            gate=Axes.PER_SAMPLE if self.gated else None,
+        )
 
     def results(self, *operands: Any) -> list[Result]:
-        return [Result(operands[0].shape, operands[0].dtype)]
+        return [Result("dx", operands[0].shape, operands[0].dtype)]
 
     def twin(self, *operands: Array) -> list[Array]:
-        dy, x, vectors, sums, *mask = operands
-        g, deviation = self.gradient_and_deviation(dy, x, vectors)
-        gain, (offset, slope) = vectors[1], vectors[3:] * sums
-        correction = deviation * slope + offset
-        return [(g * gain + (jnp.where(mask[0], correction, 0) if mask else correction)).astype(dy.dtype)]
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class CudnnForward(Pass):
-    """(x, scale, bias, [residual]) -> y, mean, 1 / deviation. cuDNN needs the whole batch at once."""
-
-    name = "norm_forward"
-    eps: float
-    activation: Activation = IDENTITY
-    residual: bool = False
-
-    def data_operands(self) -> Sequence[bool]:
-        return [False] * (3 + self.residual)
-
-    def results(self, *operands: Any) -> list[Result]:
-        return [Result(like.shape, like.dtype, "whole") for like in operands[:3]]
-
-    def twin(self, *operands: Array) -> list[Array]:
-        x, scale, bias, *residual = operands
-        _, mean, var = moments(x)
-        inverse = lax.rsqrt(var + self.eps)
-        y = self.activation(sum(residual, (x - mean) * (inverse * scale) + bias))
-        return [y.astype(x.dtype), mean, inverse]
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class CudnnInference(Pass):
-    """(x, mean, 1 / deviation, scale, bias) -> y."""
-
-    name = "norm_inference"
-
-    def data_operands(self) -> Sequence[bool]:
-        return [True] + [False] * 4
-
-    def results(self, *operands: Any) -> list[Result]:
-        return [Result(operands[0].shape, operands[0].dtype)]
-
-    def twin(self, *operands: Array) -> list[Array]:
-        x, mean, inverse, scale, bias = operands
-        return [((x - mean) * (inverse * scale) + bias).astype(x.dtype)]
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class CudnnBackward(Pass):
-    """(dy, x, scale, mean, 1 / deviation) -> dx, dscale, dbias."""
-
-    name = "norm_backward"
-
-    def data_operands(self) -> Sequence[bool]:
-        return [False] * 5
-
-    def results(self, *operands: Any) -> list[Result]:
-        return [Result(like.shape, like.dtype, "whole") for like in operands[1:4]]
-
-    def twin(self, *operands: Array) -> list[Array]:
-        dy, x, scale, mean, inverse = operands
-        g, normalised = dy.astype(mean.dtype), (x - mean) * inverse
-        dscale, dbias = sum_per_channel(g * normalised), sum_per_channel(g)
-        dx = (g - (dbias + normalised * dscale) / max(1, math.prod(x.shape[:-1]))) * (scale * inverse)
-        return [dx.astype(x.dtype), dscale, dbias]
+        named = self.named(operands)
+        g, deviation = self._gradient_and_deviation(named)
+        offset, slope = named["vectors"][3:] * named["sums"]
+        correction = deviation * spread(slope, g) + spread(offset, g)
+        if self.masked:
+            correction = jnp.where(named["mask"], correction, 0)
+        return [(g * spread(named["vectors"][1], g) + correction).astype(named["dy"].dtype)]

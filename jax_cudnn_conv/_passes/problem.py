@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from .._base.options import Options
-from .base import Result
+from .base import Result, accumulator_type
 from .conv import ROLES, ConvPass
 from .geometry import Geometry, Shape
 
@@ -80,10 +80,13 @@ class Problem:
     @functools.cached_property
     def operands(self) -> list[jax.ShapeDtypeStruct]:
         a, b, out = (jax.ShapeDtypeStruct(self.shape(role), self.dtype) for role in ROLES[self.op])
-        bias = jax.ShapeDtypeStruct(
-            out.shape[-1:], np.float32 if self.pass_.epilogue.wide_bias else self.dtype
-        )
-        return [a, b] + [bias] * self.pass_.epilogue.bias + [out] * self.pass_.epilogue.residual
+        epilogue, wide = self.pass_.epilogue, accumulator_type(self.dtype)
+        optional = {
+            "scale": jax.ShapeDtypeStruct(out.shape[-1:], wide),
+            "bias": jax.ShapeDtypeStruct(out.shape[-1:], wide if epilogue.wide_bias else self.dtype),
+            "residual": out,
+        }
+        return [a, b, *(optional[name] for name in epilogue.operands())]
 
     @property
     def results(self) -> list[Result]:
@@ -105,6 +108,7 @@ class Problem:
         text = f"{self.op} {self.dtype} x{self.shape('x')} w{self.shape('w')}"
         text += f" strides{geometry.strides} padding{geometry.padding} dilation{geometry.dilation}"
         extras = {
+            "scale": epilogue.scale,
             "wide_bias" if epilogue.wide_bias else "bias": epilogue.bias,
             "residual": epilogue.residual,
             f"{epilogue.activation.name}({epilogue.activation.alpha})": epilogue.activation,

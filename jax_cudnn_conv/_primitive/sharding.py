@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -13,29 +13,38 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import Mesh, NamedSharding
 
-from .._passes.base import Pass, Result
+from .._passes.base import Axes, Pass, Result
 from .collectives import Peers
 
 Runner = Callable[..., Sequence[Array]]
 
 
-def _specs(is_data: Sequence[bool], batch: Any) -> tuple[P, ...]:
-    return tuple(P(batch) if data else P() for data in is_data)
+def _specs(axes_of: Iterable[Axes], batch: Any) -> tuple[P, ...]:
+    return tuple(P() if axes.batch is None else P(*[None] * axes.batch, batch) for axes in axes_of)
 
 
 def _result_specs(results: Sequence[Result], batch: Any) -> tuple[P, ...]:
-    return _specs([result.kind == "data" for result in results], batch)
+    return _specs([result.axes for result in results], batch)
 
 
-def _explicit_batch(is_data: Sequence[bool], types: Sequence[Any]) -> Any:
-    """The explicit mesh axes that split the batch, if any."""
-    return next((t.sharding.spec[0] for data, t in zip(is_data, types) if data and t.sharding.spec[0]), None)
+def _batch_split(axes_of: Iterable[Axes], specs: Iterable[Sequence[Any]]) -> Any:
+    """The mesh axes that split the batch, if any."""
+    splits = (
+        spec[axes.batch]
+        for axes, spec in zip(axes_of, specs)
+        if axes.batch is not None and len(spec) > axes.batch
+    )
+    return next(filter(None, splits), None)
+
+
+def _explicit_batch(axes_of: Iterable[Axes], types: Sequence[Any]) -> Any:
+    return _batch_split(axes_of, [t.sharding.spec for t in types])
 
 
 def result_types(pass_: Pass, *operands: ShapedArray) -> list[ShapedArray]:
     """Explicit sharding and shard_map's varying axes are part of a type. `update` keeps the latter."""
     first, results = operands[0], pass_.results(*operands)
-    specs = _result_specs(results, _explicit_batch(pass_.data_operands(), operands))
+    specs = _result_specs(results, _explicit_batch(pass_.operands().values(), operands))
     return [
         first.update(shape=r.shape, dtype=r.dtype, sharding=first.sharding.update(spec=spec), weak_type=False)
         for r, spec in zip(results, specs)
@@ -55,27 +64,27 @@ def reshard_like(value: Array, model: Array) -> Array:
     return jax.sharding.reshard(value, sharding) if sharding.mesh.explicit_axes else value
 
 
-def split_by_batch(is_data: Sequence[bool], values: Sequence[Any]) -> list[Any]:
+def split_by_batch(axes_of: Sequence[Axes], values: Sequence[Any]) -> list[Any]:
     """Under explicit axes, splits data along the batch alone and makes the rest whole. None stays None."""
     is_present = [value is not None for value in values]
     types = [jax.typeof(value) for value in values if value is not None]
     mesh = next((t.sharding.mesh for t in types if t.sharding.mesh.explicit_axes), None)
     if mesh is None:
         return list(values)
-    batch = _explicit_batch([data for data, present in zip(is_data, is_present) if present], types)
+    batch = _explicit_batch([axes for axes, present in zip(axes_of, is_present) if present], types)
     return [
         jax.sharding.reshard(value, NamedSharding(mesh, spec)) if present else None
-        for value, spec, present in zip(values, _specs(is_data, batch), is_present)
+        for value, spec, present in zip(values, _specs(axes_of, batch), is_present)
     ]
 
 
-def align(is_data: Sequence[bool], values: Sequence[Any]) -> list[Any]:
+def align(axes_of: Sequence[Axes], values: Sequence[Any]) -> list[Any]:
     """Casts operands to the types that passes assume. The casts' transposes sum or split the gradients.
 
     Around a custom_vjp this must happen outside, or those transposes are lost.
     """
     axes = frozenset().union(*(varying_axes(value) for value in values if value is not None))
-    return [None if value is None else vary_like(value, axes) for value in split_by_batch(is_data, values)]
+    return [None if value is None else vary_like(value, axes) for value in split_by_batch(axes_of, values)]
 
 
 def batch_locally(rule: Callable[..., Any], operands: Sequence[Array], dims: Sequence[Any]) -> Any:
@@ -101,22 +110,25 @@ def _on_shards(pass_: Pass, run: Runner, batch: Any, *operands: Array) -> tuple[
     outputs = run(*operands)
     if not batch:
         return tuple(outputs)
-    combine = {"data": lambda value: value, "sum": Peers(batch).sum, "moments": Peers(batch).merge_moments}
-    return tuple(combine[result.kind](out) for result, out in zip(pass_.results(*operands), outputs))
+    combine = {"sum": Peers(batch).sum, "moments": Peers(batch).merge_moments}
+    return tuple(
+        combine[result.combine](out) if result.combine and result.axes.batch is None else out
+        for result, out in zip(pass_.results(*operands), outputs)
+    )
 
 
 def _sharding_rule(pass_: Pass, operands: Sequence[Array]) -> tuple[str, tuple[str, ...]]:
     """As in einsum. Only n, the batch, is shared, so no other dimension's sharding propagates."""
     results = pass_.results(*operands)
-    arrays: list[tuple[bool, Any]] = [
-        *zip(pass_.data_operands(), operands),
-        *((r.kind == "data", r) for r in results),
+    arrays: list[tuple[Axes, Any]] = [
+        *zip(pass_.operands().values(), operands),
+        *((r.axes, r) for r in results),
     ]
     terms = [
-        " ".join("n" if data and not axis else f"a{i}d{axis}" for axis in range(len(array.shape)))
-        for i, (data, array) in enumerate(arrays)
+        " ".join("n" if axis == axes.batch else f"a{i}d{axis}" for axis in range(len(array.shape)))
+        for i, (axes, array) in enumerate(arrays)
     ]
-    reduced = any(pass_.data_operands()) and not any(r.kind == "data" for r in results)
+    reduced = arrays[0][0].batch is not None and all(r.axes.batch is None for r in results)
     return f"{', '.join(terms[: len(operands)])} -> {', '.join(terms[len(operands) :])}", ("n",) * reduced
 
 
@@ -129,16 +141,16 @@ def partitioned(
     pass_: Pass, run: Runner, fingerprint: str, program_mesh: Any, *operands: Array
 ) -> Sequence[Array]:
     """Calls `run` on each shard of the batch, in a program for several devices."""
-    is_data, results = pass_.data_operands(), pass_.results(*operands)
+    axes_of, results = pass_.operands().values(), pass_.results(*operands)
     types = [jax.typeof(operand) for operand in operands]
     mesh, size = types[0].sharding.mesh, operands[0].shape[0]
     # custom_partitioning fails to compile under a mesh with explicit axes, even inside `auto_axes`.
     if mesh.explicit_axes or (mesh.auto_axes and program_mesh is not None and program_mesh.explicit_axes):
-        batch = _explicit_batch(is_data, types) or _if_even(size, mesh, mesh.auto_axes)
+        batch = _explicit_batch(axes_of, types) or _if_even(size, mesh, mesh.auto_axes)
         return jax.shard_map(
             functools.partial(_on_shards, pass_, run, batch),
             mesh=mesh,
-            in_specs=_specs(is_data, batch),
+            in_specs=_specs(axes_of, batch),
             out_specs=_result_specs(results, batch),
         )(*operands)
     if mesh.manual_axes:  # Inside the caller's shard_map: already one shard.
@@ -146,11 +158,11 @@ def partitioned(
 
     def partition(mesh: Mesh, shards: Any, _: Any) -> tuple[Any, ...]:
         # Automatic axes are known only now, while compiling.
-        specs = [getattr(shard.sharding, "spec", ()) for shard, data in zip(shards, is_data) if data]
-        batch = _if_even(size, mesh, next((spec[0] for spec in specs if spec and spec[0]), None))
+        specs = [shard.sharding.spec if isinstance(shard.sharding, NamedSharding) else () for shard in shards]
+        batch = _if_even(size, mesh, _batch_split(axes_of, specs))
         ins, outs = (
             tuple(NamedSharding(mesh, spec) for spec in group)
-            for group in (_specs(is_data, batch), _result_specs(results, batch))
+            for group in (_specs(axes_of, batch), _result_specs(results, batch))
         )
         return mesh, functools.partial(_on_shards, pass_, run, batch), outs, ins
 

@@ -1,6 +1,5 @@
 """From a pass and its operands' types to the route that runs it."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,8 +13,8 @@ from .._base.errors import UnsupportedError, logger
 from .._passes.base import Pass
 from .._passes.conv import ConvPass
 from .._passes.depthwise_backward import DepthwiseBackward
-from .._passes.norm import CudnnBackward, CudnnForward, CudnnInference
 from .._passes.problem import Problem
+from .._passes.whole_norm import WholeBackward, WholeForward, WholeInference
 from . import choice
 from .plan import route_of
 
@@ -33,14 +32,11 @@ def fingerprint(pass_: Pass, platforms: Sequence[str]) -> str:
 
 
 def _twin(pass_: Pass, platform: str, reason: str) -> Route:
-    run = (
-        functools.partial(pass_.twin, widen=platform == "cpu") if isinstance(pass_, ConvPass) else pass_.twin
-    )
-    return Route("xla", run, reason=reason)
+    return Route("xla", pass_.cpu_twin if platform == "cpu" else pass_.twin, reason=reason)
 
 
 def _native_norm(pass_: Pass, *operands: Any) -> Route:
-    module = cudnn_norm if isinstance(pass_, CudnnForward | CudnnInference | CudnnBackward) else norm_kernels
+    module = cudnn_norm if isinstance(pass_, WholeForward | WholeInference | WholeBackward) else norm_kernels
     try:
         if isinstance(pass_, DepthwiseBackward):
             return depthwise.backward_route(pass_, *operands)

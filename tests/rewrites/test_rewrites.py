@@ -93,7 +93,7 @@ def test_members_of_a_vmap_never_share_a_group():
 
     problem = make_problem("fprop", (8, 8), 3, channels=(32, 32), groups=8)
     assert merges(problem)
-    assert not merges(dataclasses.replace(problem, pass_=problem.pass_.stacked(1)))
+    assert not merges(dataclasses.replace(problem, pass_=problem.pass_.side_by_side(1)))
 
 
 def test_copies_count_against_the_workspace_limit():

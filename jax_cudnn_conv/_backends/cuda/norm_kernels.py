@@ -37,7 +37,7 @@ def route(pass_: Pass, *operands: Any) -> Route:
     blocks = min(tiles, tiling.blocks_in(1))
 
     workspace, aliases = None, {}
-    if results[0].kind == "data":
+    if results[0].axes.has_space:
         aliases = {0: 0} if flags["inplace"] else {1: 0} if getattr(pass_, "owns_x", False) else {}
     else:
         part_bytes = results[0].shape[0] * tiling.columns * results[0].dtype.itemsize

@@ -9,7 +9,7 @@ from jax import Array
 from ..._base.errors import UnsupportedError
 from ..._passes.activations import IDENTITY
 from ..._passes.base import Pass
-from ..._passes.norm import CudnnForward, CudnnInference
+from ..._passes.whole_norm import WholeForward, WholeInference
 from .. import native
 from ..protocol import Route
 from . import cudnn_graph
@@ -25,11 +25,11 @@ def _graph(pass_: Pass, operands: Any) -> str:
     writer = GraphWriter(operands[0].dtype, notes, pass_.options.blocked_engines)
     inputs = [writer.input(dims(operand), operand.dtype) for operand in operands]
     outputs = [writer.buffer(dims(result), result.dtype) for result in pass_.results(*operands)]
-    if isinstance(pass_, CudnnInference):  # cuDNN's own node for this finds no engine.
+    if isinstance(pass_, WholeInference):  # cuDNN's own node for this finds no engine.
         operations = zip(("subtract", "multiply", "multiply", "add"), inputs[1:])
         writer.chain(inputs[0], [(op, [vector], []) for op, vector in operations], outputs[0])
         return str(writer)
-    if not isinstance(pass_, CudnnForward):
+    if not isinstance(pass_, WholeForward):
         writer.node(pass_.name, inputs, [], *outputs)
         return str(writer)
     y, *statistics = outputs
@@ -63,7 +63,7 @@ def route(pass_: Pass, *operands: Any) -> Route:
     try:
         return _whole(pass_, *operands)
     except UnsupportedError as error:
-        if not (isinstance(pass_, CudnnForward) and pass_.activation):
+        if not (isinstance(pass_, WholeForward) and pass_.activation):
             raise
         reason, activation = f"unfused: {error}", pass_.activation
     plain = _whole(dataclasses.replace(pass_, activation=IDENTITY, residual=False), *operands[:3])

@@ -1,0 +1,69 @@
+"""Everything that this package takes from JAX beyond its public API.
+
+JAX may move these in any release. Each is looked up on import, so that a move gives one clear error and
+never a silent change of behaviour.
+"""
+
+import pkgutil
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+
+def _internal(path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError) as error:
+        raise ImportError(
+            f"jax_cudnn_conv needs {path}, which JAX {jax.__version__} no longer has. "
+            "Upgrade jax_cudnn_conv, or install an earlier JAX."
+        ) from error
+
+
+_needing_devices = _internal("jax._src.dispatch:prim_requires_devices_during_lowering")
+_BatchTrace = _internal("jax._src.interpreters.batching:BatchTrace")
+_BatchTracer = _internal("jax._src.interpreters.batching:BatchTracer")
+_JitContext = _internal("jax._src.sharding_impls:ShardingContext")
+_internal("jax._src.interpreters.batching:BatchTracer.val")
+_internal("jax._src.core:Trace._weakref")
+_internal("jax._src.core:Trace.requires_low")
+_internal("jax._src.sharding_impls:ShardingContext.abstract_mesh")
+
+
+def ask_for_devices(primitive: core.Primitive) -> None:
+    """Makes JAX supply the devices that `custom_partitioning` needs when this primitive is lowered."""
+    _needing_devices.add(primitive)
+
+
+def is_for_one_device(lowering: Any) -> bool:
+    context = lowering.module_context.axis_context
+    return isinstance(context, _JitContext) and context.num_devices == 1
+
+
+def program_mesh(lowering: Any) -> Any:
+    """The mesh of the whole program that is being lowered, or None."""
+    context = lowering.module_context.axis_context
+    return context.abstract_mesh if isinstance(context, _JitContext) else None
+
+
+def platforms(lowering: Any) -> tuple[str, ...]:
+    return tuple(lowering.module_context.platforms)
+
+
+def impersonate(trace: jax.core.Trace, parent: jax.core.Trace) -> None:
+    """Lets a trace without values of its own pass for its parent, and take every primitive as it comes."""
+    trace.requires_low = False
+    trace._weakref = parent._weakref
+
+
+def is_directly_under_vmap() -> bool:
+    with core.take_current_trace() as trace:
+        return isinstance(trace, _BatchTrace)
+
+
+def maps_a_numpy_array(value: Any) -> bool:
+    while isinstance(value, _BatchTracer):
+        value = value.val
+    return isinstance(value, np.ndarray)

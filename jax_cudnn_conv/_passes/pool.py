@@ -1,0 +1,143 @@
+"""Max pooling and sum pooling, each with its gradient. Their windows have no dilation."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .activations import IDENTITY, Activation
+from .base import Axes, Result, RunPass, accumulator_type, is_zero, present
+from .geometry import Geometry, Shape
+from .norm import NormPass, PerChannelPass, affine
+
+MOST_MAX_POOL_TAPS = 256  # A winner takes one byte.
+
+
+def _image(name: str, like: Any, size: Shape, dtype: Any = None) -> Result:
+    return Result(name, (like.shape[0], *size, like.shape[-1]), np.dtype(dtype or like.dtype))
+
+
+def _taps(geometry: Geometry, x: Array, fill: float) -> Iterator[Array]:
+    """For each position of the window, in the order of memory, the value that every output sees there."""
+    widths = [(0, 0, 0), *((*pair, 0) for pair in geometry.padding), (0, 0, 0)]
+    padded = lax.pad(x, jnp.asarray(fill, x.dtype), widths)
+    spans = [(axis.output - 1) * axis.stride + 1 for axis in geometry.axes]
+    for tap in itertools.product(*map(range, geometry.kernel_size)):
+        limits = (len(x), *(start + span for start, span in zip(tap, spans)), x.shape[-1])
+        yield lax.slice(padded, (0, *tap, 0), limits, (1, *geometry.strides, 1))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MaxPool(NormPass):
+    """Each window's largest value, and the tap that holds it: the first of equal ones, or the first NaN.
+
+    Padding counts as minus infinity. With `normalises`, the pool reads the result of a norm's `Apply`,
+    rounded to x's type but never stored.
+    """
+
+    name = "max_pool"
+    geometry: Geometry
+    normalises: bool = False
+    activation: Activation = IDENTITY
+
+    def operands(self) -> dict[str, Axes]:
+        return present(x=Axes.IMAGE, vectors=self.vector_axes if self.normalises else None)
+
+    def results(self, *operands: Any) -> list[Result]:
+        x, size = operands[0], self.geometry.output_size
+        return [_image("y", x, size), _image("winners", x, size, np.uint8)]
+
+    def twin(self, *operands: Array) -> list[Array]:
+        x = operands[0]
+        if self.normalises:
+            x = self.activation(affine(*operands)[0]).astype(x.dtype)
+        y, *later = _taps(self.geometry, x, -np.inf)
+        winners = jnp.zeros_like(y, np.uint8)
+        for tap, values in enumerate(later, 1):
+            wins = ~(values <= y) & ~jnp.isnan(y)
+            y, winners = jnp.where(wins, values, y), jnp.where(wins, np.uint8(tap), winners)
+        return [y, winners]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MaxPoolBackward(PerChannelPass):
+    """Adds each output's gradient to the pixel that won, in the accumulator's type."""
+
+    name = "max_pool_backward"
+    geometry: Geometry
+
+    def operands(self) -> dict[str, Axes]:
+        return {"dy": Axes.IMAGE, "winners": Axes.IMAGE}
+
+    def results(self, *operands: Any) -> list[Result]:
+        return [_image("dx", operands[0], self.geometry.input_size)]
+
+    def twin(self, *operands: Array) -> list[Array]:
+        dy, winners = operands
+        wide = dy.astype(accumulator_type(dy.dtype))
+        like = jnp.zeros_like(wide, shape=self.results(dy)[0].shape)
+        by_tap = [jnp.where(winners == np.uint8(tap), wide, 0) for tap in range(self.geometry.taps)]
+        (dx,) = jax.linear_transpose(lambda x: list(_taps(self.geometry, x, 0)), like)(by_tap)
+        return [dx.astype(dy.dtype)]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SumPool(PerChannelPass):
+    """Each window's sum times `scale`, in the accumulator's type; or, if `transposed`, the adjoint of that.
+
+    Average pooling is the first. Nearest upsampling is the second, so its gradient is the first.
+    """
+
+    geometry: Geometry
+    scale: float = 1.0
+    divides_by_count: bool = False  # Also divides by the number of the window's pixels that are not padding.
+    transposed: bool = False
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return "sum_pool_backward" if self.transposed else "sum_pool"
+
+    def operands(self) -> dict[str, Axes]:
+        return {"dy" if self.transposed else "x": Axes.IMAGE}
+
+    def results(self, *operands: Any) -> list[Result]:
+        if self.transposed:
+            return [_image("dx", operands[0], self.geometry.input_size)]
+        return [_image("y", operands[0], self.geometry.output_size)]
+
+    def tangents(
+        self, run: RunPass, results: Sequence[Array], primals: Sequence[Array], tangents: Sequence[Any]
+    ) -> list[Array]:
+        return run(self, *tangents)
+
+    def cotangents(self, run: RunPass, of_results: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+        if is_zero(of_results[0]):
+            return [None]
+        return run(dataclasses.replace(self, transposed=not self.transposed), *of_results)
+
+    def twin(self, *operands: Array) -> list[Array]:
+        (image,) = operands
+        wide = image.astype(accumulator_type(image.dtype))
+        if not self.transposed:
+            return [self._pool(wide).astype(image.dtype)]
+        like = jnp.zeros_like(wide, shape=self.results(image)[0].shape)
+        return [jax.vjp(self._pool, like)[1](wide)[0].astype(image.dtype)]
+
+    def _pool(self, x: Array) -> Array:
+        geometry = self.geometry
+        window_sum = functools.partial(
+            lax.reduce_window,
+            init_value=0.0,
+            computation=lax.add,
+            window_dimensions=(1, *geometry.kernel_size, 1),
+            window_strides=(1, *geometry.strides, 1),
+            padding=((0, 0), *geometry.padding, (0, 0)),
+        )
+        y = window_sum(x) * self.scale
+        return y / window_sum(jnp.ones((1, *geometry.input_size, 1), x.dtype)) if self.divides_by_count else y
