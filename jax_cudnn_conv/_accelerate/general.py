@@ -6,10 +6,10 @@ from jax import Array, P, lax
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
-from .reroute import accelerate
+from .reroute import reroute
 
 # lax itself checks and normalises the arguments, so its errors and its result's type carry over.
-_convolve = accelerate(lax.conv_general_dilated)
+_convolve = reroute(lax.conv_general_dilated)
 
 
 def conv_general_dilated(

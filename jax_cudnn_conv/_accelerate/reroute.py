@@ -39,12 +39,12 @@ _MAY_CONVOLVE = {
 }
 
 # Part of jit's cache key: without it, an eager call would go straight to the executable compiled for lax.
-_accelerating = jax.make_user_context(False)
+_rerouting = jax.make_user_context(False)
 # The same jaxpr must give the same rerouted one, or every eager call would compile again.
 _rerouted: weakref.WeakKeyDictionary[Any, dict[Options, Any]] = weakref.WeakKeyDictionary()
 
 
-def accelerate(fn: Callable[Args, Result]) -> Callable[Args, Result]:
+def reroute(fn: Callable[Args, Result]) -> Callable[Args, Result]:
     """Returns `fn` with every lax convolution inside it sent through this package.
 
     It reaches into nested `jit`, control flow, `checkpoint`, `shard_map`, `pmap` and custom derivative
@@ -55,15 +55,15 @@ def accelerate(fn: Callable[Args, Result]) -> Callable[Args, Result]:
         raise TypeError(f"accelerate needs a function or another callable, got {type(fn).__name__}")
 
     @functools.wraps(fn, updated=())
-    def accelerated(*args: Args.args, **kwargs: Args.kwargs) -> Result:
+    def rerouted(*args: Args.args, **kwargs: Args.kwargs) -> Result:
         with (
             core.take_current_trace() as parent,
             core.set_current_trace(_Rerouting(parent)),
-            _accelerating(True),
+            _rerouting(True),
         ):
             return fn(*args, **kwargs)
 
-    return accelerated
+    return rerouted
 
 
 class _Rerouting(jax.core.Trace):
@@ -115,7 +115,7 @@ def _reroute_function(function: Any) -> Any:
 
 def _run_with(function: Callable[..., Result], options: Options, *args: Any) -> Result:
     with use_options(options):
-        return accelerate(function)(*args)
+        return reroute(function)(*args)
 
 
 def _reroute_jaxprs(param: Any) -> Any:
@@ -142,4 +142,4 @@ def _may_convolve(jaxpr: Any) -> bool:
 def _retrace(jaxpr: Any) -> Any:
     if not isinstance(jaxpr, core.ClosedJaxpr):  # Before JAX 0.11 the two are different classes.
         return _retrace(core.ClosedJaxpr(jaxpr, ())).jaxpr
-    return jax.make_jaxpr(accelerate(core.jaxpr_as_fun(jaxpr)))(*jaxpr.in_avals)
+    return jax.make_jaxpr(reroute(core.jaxpr_as_fun(jaxpr)))(*jaxpr.in_avals)

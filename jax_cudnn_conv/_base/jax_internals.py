@@ -25,6 +25,7 @@ def _internal(path: str) -> Any:
 _needing_devices = _internal("jax._src.dispatch:prim_requires_devices_during_lowering")
 _BatchTrace = _internal("jax._src.interpreters.batching:BatchTrace")
 _BatchTracer = _internal("jax._src.interpreters.batching:BatchTracer")
+_batch_jaxpr = _internal("jax._src.interpreters.batching:batch_jaxpr2")
 _JitContext = _internal("jax._src.sharding_impls:ShardingContext")
 _internal("jax._src.interpreters.batching:BatchTracer.val")
 _internal("jax._src.core:Trace._weakref")
@@ -61,6 +62,11 @@ def impersonate(trace: jax.core.Trace, parent: jax.core.Trace) -> None:
 def is_directly_under_vmap() -> bool:
     with core.take_current_trace() as trace:
         return isinstance(trace, _BatchTrace)
+
+
+def batched(traced: Any, axis: Any, dims: Any) -> tuple[Any, Any]:
+    """The jaxpr under the vmap that a batching rule was called for, and its results' mapped dimensions."""
+    return _batch_jaxpr(traced, axis, tuple(dims))
 
 
 def maps_a_numpy_array(value: Any) -> bool:
