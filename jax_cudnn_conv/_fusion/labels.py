@@ -1,0 +1,35 @@
+"""Marks a program's equations with what was decided about them, for `explain` and for profilers.
+
+The marks are named scopes. Unlike a log, they survive `jit`'s cache and follow a layer into its gradient.
+"""
+
+import contextlib
+import itertools
+import re
+from typing import NamedTuple
+
+import jax
+
+_serial_numbers = itertools.count()
+_PATTERN = re.compile(r"jcc\[(fused|left); ([^;\]]*); ([^;\]]*); (\d+)\]")
+
+
+class Label(NamedTuple):
+    is_fused: bool
+    what: str  # Such as "conv, batch norm, relu".
+    detail: str  # The strategy that runs it, or the reason why it is left to XLA.
+    serial: int  # Tells equal layers apart.
+
+
+def fused(what: str, strategy: str) -> contextlib.AbstractContextManager[None]:
+    return jax.named_scope(f"jcc[fused; {what}; {strategy}; {next(_serial_numbers)}]")
+
+
+def left_to_xla(what: str, reason: str) -> contextlib.AbstractContextManager[None]:
+    return jax.named_scope(f"jcc[left; {what}; {reason}; {next(_serial_numbers)}]")
+
+
+def in_scope(scope: str) -> list[Label]:
+    """The labels in an equation's name stack, the outermost first."""
+    found = _PATTERN.findall(scope)
+    return [Label(kind == "fused", what, detail, int(serial)) for kind, what, detail, serial in found]
