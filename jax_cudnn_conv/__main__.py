@@ -13,7 +13,7 @@ import numpy as np
 
 import jax_cudnn_conv as jcc
 
-from ._backends import native
+from ._backends import hardware, native
 
 _X, _KERNEL, _CHANNELS = (2, 8, 8, 8), (3, 3, 8, 8), (8,)
 _WINDOW: dict[str, Any] = {"padding": 1, "precision": "highest"}
@@ -42,11 +42,11 @@ def _describe() -> bool:
     print("devices:", ", ".join(f"{device} ({device.device_kind})" for device in jax.local_devices()))
     try:
         print("native code:", native.extension().__file__)
-        if gpu := native.gpu():
-            print(f"cuDNN {native.version_text(gpu.cudnn)}: {native.extension().cudnn_library()[2]}")
+        if gpu := hardware.gpu():
+            print(f"cuDNN {hardware.version_text(gpu.cudnn)}: {native.extension().cudnn_library()[2]}")
     except jcc.UnsupportedError as error:
         print(f"native code: not loaded. {error}")
-        return native.cuda_device() is None
+        return hardware.cuda_device() is None
     return True
 
 

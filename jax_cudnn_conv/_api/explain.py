@@ -51,12 +51,12 @@ def _shard(variable: Any) -> jax.ShapeDtypeStruct:
 
 def _row(equation: core.JaxprEqn) -> Row:
     pass_, operands = equation.params["pass_"], [_shard(variable) for variable in equation.invars]
-    route = dispatch.route(pass_, dispatch.default_platform(), *operands)
+    decision = dispatch.decide(pass_, dispatch.default_platform(), *operands)
     result = pass_.results(*operands)[0]
     shapes = (
         f"{operands[0].dtype} {' '.join(str(operand.shape) for operand in operands[:2])} -> {result.shape}"
     )
-    return Row(pass_.name, shapes, route.name, route.engine, route.workspace, route.reason)
+    return Row(pass_.name, shapes, decision.route, decision.plan, decision.workspace, decision.reason)
 
 
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:

@@ -1,7 +1,5 @@
-"""The compiled extension, the GPU that it runs on, and calls into it."""
+"""The compiled extension, and calls into it."""
 
-import dataclasses
-import functools
 import importlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,9 +9,6 @@ import jax
 from jax import Array
 
 from .._base.errors import UnsupportedError
-
-LEAST_CUDNN = 91200
-LEAST_ARCHITECTURE = 75
 
 
 def _load() -> Any:
@@ -39,54 +34,6 @@ def extension() -> Any:
             "`pip install -e .`. implementation='xla' runs without the extension."
         )
     return _extension
-
-
-@dataclasses.dataclass(frozen=True)
-class Gpu:
-    model: str
-    architecture: int  # 90 for sm90.
-    cores: int
-    cudnn: int  # 91900 for 9.19.0.
-    ordinal: int = 0
-
-
-def version_text(cudnn: int) -> str:
-    return f"{cudnn // 10000}.{cudnn // 100 % 100}.{cudnn % 100}"
-
-
-def check_versions(cudnn: int, cuda: int, architecture: int) -> None:
-    if cuda // 1000 != 13 or cudnn < LEAST_CUDNN or architecture < LEAST_ARCHITECTURE:
-        raise UnsupportedError(
-            f"jax_cudnn_conv needs CUDA 13, cuDNN {version_text(LEAST_CUDNN)} or a later 9.x, and a GPU from "
-            f"sm{LEAST_ARCHITECTURE} on; JAX loaded cuDNN {version_text(cudnn)} for CUDA {cuda // 1000} on "
-            f"sm{architecture}. Install 'jax[cuda13]' in place of any other CUDA plugin, or use "
-            "implementation='xla'."
-        )
-
-
-@functools.cache
-def cuda_device() -> Any:
-    """The device that plans are made on, or None."""
-    try:
-        return jax.local_devices(backend="cuda")[0]
-    except RuntimeError:
-        return None
-
-
-@functools.cache
-def gpu() -> Gpu | None:
-    """None where a program is lowered for a GPU that is not at hand."""
-    device = cuda_device()
-    if device is None:
-        return None
-    library = extension().cudnn_library
-    try:
-        cudnn, cuda, _ = library()
-    except RuntimeError as error:
-        raise UnsupportedError(f"{error}. Install 'jax[cuda13]', or use implementation='xla'.") from None
-    architecture = int(device.compute_capability.replace(".", ""))
-    check_versions(cudnn, cuda, architecture)
-    return Gpu(device.device_kind, architecture, device.core_count, cudnn, device.local_hardware_id)
 
 
 def call(

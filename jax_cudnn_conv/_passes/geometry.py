@@ -9,6 +9,10 @@ Shape = tuple[int, ...]
 Padding = tuple[tuple[int, int], ...]
 
 
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 class Axis(NamedTuple):
     """One spatial dimension."""
 

@@ -1,8 +1,10 @@
-"""A convolution pass with its sizes: what a plan is made for."""
+"""A pass with its sizes: what a plan is made for."""
 
+import abc
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,14 +12,67 @@ import numpy as np
 from jax import lax
 
 from .._base.options import Options
-from .base import Result, accumulator_type
+from .base import Pass, Result, accumulator_type
 from .conv import ROLES, ConvPass
 from .geometry import Geometry, Shape
 
 
+class SizedPass(abc.ABC):
+    """Any pass with its operands' types. Its text is its name in the tuning cache."""
+
+    pass_: Pass
+    dtype: np.dtype  # The first operand's.
+
+    @property
+    @abc.abstractmethod
+    def operands(self) -> Sequence[jax.ShapeDtypeStruct]: ...
+
+    @property
+    def options(self) -> Options:
+        return self.pass_.options
+
+    @property
+    def results(self) -> list[Result]:
+        return self.pass_.results(*self.operands)
+
+    @property
+    def traffic(self) -> int:
+        """The bytes of all operands and results."""
+        arrays: list[Any] = [*self.operands, *self.results]
+        return sum(math.prod(array.shape) * np.dtype(array.dtype).itemsize for array in arrays)
+
+    @property
+    def typical_magnitudes(self) -> list[float]:
+        """Of the operands, such that results are of the order of 1."""
+        return [1.0] * len(self.operands)
+
+
 @dataclasses.dataclass(frozen=True)
-class Problem:
-    """Channels are those of x and y, whichever the pass."""
+class PlainProblem(SizedPass):
+    """A pass that runs as it is, without rewrites."""
+
+    pass_: Pass
+    dtype: np.dtype
+    types: tuple[jax.ShapeDtypeStruct, ...]
+
+    @classmethod
+    def of(cls, pass_: Pass, *operands: Any) -> "PlainProblem":
+        types = tuple(jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands)
+        return cls(pass_, types[0].dtype, types)
+
+    @property
+    def operands(self) -> Sequence[jax.ShapeDtypeStruct]:
+        return self.types
+
+    def __str__(self) -> str:
+        names = [field.name for field in dataclasses.fields(self.pass_) if field.name != "options"]
+        settings = (f"{name}={getattr(self.pass_, name)}" for name in names)
+        return " ".join([self.pass_.name, *(f"{t.dtype}{t.shape}" for t in self.types), *settings])
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem(SizedPass):
+    """A convolution pass. Channels are those of x and y, whichever the pass."""
 
     pass_: ConvPass
     batch: int
@@ -26,7 +81,7 @@ class Problem:
     dtype: np.dtype
 
     @classmethod
-    def of(cls, pass_: ConvPass, a: Any, b: Any) -> "Problem":
+    def of(cls, pass_: ConvPass, a: Any, b: Any, *of_epilogue: Any) -> "Problem":
         shapes = dict(zip(ROLES[pass_.op], (a.shape, b.shape, pass_.results(a, b)[0].shape)))
         return cls(pass_, a.shape[0], shapes["x"][-1], shapes["y"][-1], np.dtype(a.dtype))
 
@@ -39,10 +94,6 @@ class Problem:
         return self.pass_.geometry
 
     @property
-    def options(self) -> Options:
-        return self.pass_.options
-
-    @property
     def exact(self) -> bool:
         """Whether TF32, and transforms that round more than a plain sum does, are ruled out."""
         return self.dtype.itemsize > 2 and self.pass_.precision == lax.Precision.HIGHEST
@@ -51,6 +102,10 @@ class Problem:
     def aligned_channels(self) -> int:
         """Tensor cores need channels in multiples of 16 bytes."""
         return 16 // self.dtype.itemsize
+
+    @property
+    def is_aligned(self) -> bool:
+        return not any(channels % self.aligned_channels for channels in self.group_channels)
 
     @property
     def group_channels(self) -> tuple[int, int]:
@@ -89,8 +144,9 @@ class Problem:
         return [a, b, *(optional[name] for name in epilogue.operands())]
 
     @property
-    def results(self) -> list[Result]:
-        return self.pass_.results(*self.operands)
+    def typical_magnitudes(self) -> list[float]:
+        terms = self.flops / 2 / self.size(ROLES[self.op][2])
+        return [1.0, 3 / math.sqrt(max(terms, 1)), *(1.0 for _ in self.operands[2:])]
 
     def bare(self) -> "Problem":
         return dataclasses.replace(self, pass_=self.pass_.bare())
@@ -118,3 +174,10 @@ class Problem:
             "isolated": self.pass_.isolated_groups,
         }
         return " ".join([text, *(name for name, present in extras.items() if present)])
+
+
+_PROBLEMS: dict[str, Any] = dict.fromkeys(ROLES, Problem)
+
+
+def sized(pass_: Pass, operands: Sequence[Any]) -> SizedPass:
+    return _PROBLEMS.get(pass_.name, PlainProblem).of(pass_, *operands)

@@ -53,7 +53,7 @@ def _lower(ctx: Any, *operands: Any, pass_: Pass) -> Any:
 
 def _lower_shard(platform: str, ctx: Any, *operands: Any, pass_: Pass) -> Any:
     def run(*operands: Array) -> list[Array]:
-        outs = dispatch.route(pass_, platform, *operands).run(*operands)
+        outs = dispatch.decide(pass_, platform, *operands).run(*operands)
         return [sharding.vary_like(out, sharding.varying_axes(operands[0])) for out in outs]
 
     # An `enable_x64` block inside a jitted function has ended by now.

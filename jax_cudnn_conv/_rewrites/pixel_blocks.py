@@ -7,18 +7,16 @@ The kernel gains zeros, so an infinite input spoils its block's neighbours as we
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._backends.cuda.tiling import ceil_div
 from .._passes.base import accumulator_type
 from .._passes.conv import pad_spatial
-from .._passes.geometry import Axis, Geometry, Shape
+from .._passes.geometry import Axis, Geometry, Shape, ceil_div
 from .._passes.problem import Problem
-from .rewrites import Rewrite, Runner
+from .base import Rewrite
 
 
 class _Blocked(NamedTuple):
@@ -74,17 +72,10 @@ class PixelBlocks(Rewrite):
 
     def copies(self, problem: Problem) -> str:
         copies_y = math.prod(self.outputs[:-1]) > 1 or problem.geometry.output_size[-1] % self.outputs[-1] > 0
-        return "x" * self._copies_x(problem) + "w" + "y" * copies_y
+        return ("xw" if self._copies_x(problem) else "w") + ("y" if copies_y else "")
 
-    def run(self, problem: Problem, run_inner: Runner, *operands: Array) -> Sequence[Array]:
-        """An epilogue, which fprop alone may have here, goes along to the inner problem."""
-        addends = [
-            jnp.tile(addend, math.prod(self.outputs))
-            if addend.ndim == 1
-            else self.transposed(problem, "y", addend)
-            for addend in operands[2:]
-        ]
-        return super().run(problem, lambda a, b: run_inner(a, b, *addends), *operands[:2])
+    def map_channel_values(self, problem: Problem, values: Array) -> Array:
+        return jnp.tile(values, math.prod(self.outputs))
 
     def map_x(self, problem: Problem, x: Array) -> Array:
         inner = self.inner(problem)

@@ -5,19 +5,28 @@ import json
 import os
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from .._backends.native import Gpu
+import jax
+
+from .._backends.hardware import Gpu
 from .._base.errors import logger
-from .._passes.problem import Problem
-from .plan import Plan, route_of
+from .._passes.problem import SizedPass
+from .plan import Plan
 
-FORMAT = 1
+FORMAT = 2
 
 _unwritable: set[Path] = set()
 
 
-def _key(problem: Problem, gpu: Gpu) -> dict[str, Any]:
+class Entry(NamedTuple):
+    plan: Plan
+    seconds: float | None  # Format 1 also held untimed plans.
+    beaten: frozenset[str] | None  # The names of the heats that ran. Format 1 did not record them.
+    disturbed: bool = False  # Something else was using the GPU.
+
+
+def key(problem: SizedPass, gpu: Gpu) -> dict[str, Any]:
     options = problem.options
     return {
         "problem": str(problem),
@@ -30,47 +39,65 @@ def _key(problem: Problem, gpu: Gpu) -> dict[str, Any]:
     }
 
 
-def _path(folder: Path, key: dict[str, Any]) -> Path:
-    return folder / f"{hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]}.json"
+def fingerprint(fields: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def load(problem: Problem, gpu: Gpu) -> Plan | None:
+def _check(plan: Plan, problem: SizedPass) -> None:
+    if not 0 <= plan.workspace <= problem.options.workspace_limit:
+        raise ValueError("its workspace is over the limit")
+    run = plan.runner(problem)
+    if plan.form:
+        with jax.enable_x64(problem.dtype == "float64"):
+            out, *_ = jax.eval_shape(run, *problem.operands)
+        if out.shape != problem.results[0].shape:
+            raise ValueError("its plan gives a result of another shape")
+
+
+def _parse(fields: dict[str, Any]) -> Entry:
+    plan, microseconds = Plan.from_json(fields["plan"]), fields["microseconds"]
+    seconds = None if microseconds is None else float(microseconds) * 1e-6
+    if fields["format"] == 1:
+        return Entry(plan, seconds, None)
+    return Entry(plan, seconds, frozenset(fields["beaten"]), bool(fields["disturbed"]))
+
+
+def load(problem: SizedPass, gpu: Gpu) -> Entry | None:
     if (folder := problem.options.cache_dir) is None:
         return None
-    key = _key(problem, gpu)
-    path = _path(folder, key)
+    wanted = key(problem, gpu)
+    path = folder / f"{fingerprint(wanted)}.json"
     try:
-        entry = json.loads(path.read_bytes())
-        if entry["format"] != FORMAT or entry["key"] != key:
-            raise ValueError(f"it is not of format {FORMAT}, or is for another problem")
-        plan = Plan.from_json(entry["plan"])
-        if not 0 <= plan.workspace <= problem.options.workspace_limit:
-            raise ValueError("its workspace is over the limit")
-        route_of(plan, problem)
+        fields = json.loads(path.read_bytes())
+        if fields["format"] not in (1, FORMAT) or fields["key"] != wanted:
+            raise ValueError(f"it is not of format 1 or {FORMAT}, or is for another problem")
+        entry = _parse(fields)
+        _check(entry.plan, problem)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (OSError, ValueError, LookupError, TypeError, ArithmeticError) as error:
-        logger.warning("Ignoring the damaged tuning cache entry %s: %r", path, error)
+    except Exception as error:  # A file can hold anything, and a wrong plan can fail in any way.
+        logger.warning("Ignoring the damaged tuning cache entry %s: %.300r", path, error)
         return None
-    return plan
+    return entry
 
 
-def store(problem: Problem, gpu: Gpu, plan: Plan, seconds: float | None) -> None:
+def store(problem: SizedPass, gpu: Gpu, entry: Entry) -> None:
     if (folder := problem.options.cache_dir) is None:
         return
-    key = _key(problem, gpu)
-    entry = {
+    fields: dict[str, Any] = {
         "format": FORMAT,
-        "key": key,
-        "plan": plan.to_json(),
-        "microseconds": seconds and round(seconds * 1e6, 1),
+        "key": key(problem, gpu),
+        "plan": entry.plan.to_json(),
+        "microseconds": entry.seconds and round(entry.seconds * 1e6, 3),
+        "beaten": sorted(entry.beaten or ()),
+        "disturbed": entry.disturbed,
     }
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             draft = Path(scratch, "entry")
-            draft.write_text(json.dumps(entry, indent=1))
-            os.replace(draft, _path(folder, key))
+            draft.write_text(json.dumps(fields, indent=1))
+            os.replace(draft, folder / f"{fingerprint(fields['key'])}.json")
     except OSError as error:
         if folder not in _unwritable:
             _unwritable.add(folder)

@@ -1,118 +1,101 @@
-"""The plans that can run a problem, and the order in which fixed rules prefer them."""
+"""The plans that can run any pass. A convolution has many more, in conv_candidates.py."""
 
 import dataclasses
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
-from .._backends.cuda import depthwise
-from .._backends.cudnn import cudnn_graph, cudnn_matmul, cudnn_taps
+from .._backends.table import BACKENDS
 from .._base.errors import UnsupportedError
-from .._passes.problem import Problem
-from .._rewrites.rewrites import AsFprop, RepeatChannels
-from . import forms
-from .forms import Form
-from .plan import CUDNN_ROUTES, Plan
+from . import cost
+from .plan import Plan
 
-_WORTH_A_REWRITE = 2  # Untimed, a rewrite must promise this factor.
-_WORTH_COMPILING_BYTES = 2**22  # An engine compiled at run time takes up to a second or two to build.
+_LEAST_SECONDS = 1e-5  # A shorter pass is mostly its launch.
+
+
+class Heat(NamedTuple):
+    """Plans that differ only in their configuration. Listing cuDNN's takes time, so it waits for a search."""
+
+    name: str  # What a cache entry records as beaten.
+    plans: Callable[[], list[Plan]]
+
+
+class Stage(NamedTuple):
+    """A part of a search, which runs only if the best plan so far takes more than `bar` seconds."""
+
+    bar: float
+    heats: Callable[[], list[Heat]]  # The likeliest first, since the budget may end the search.
 
 
 class Candidates:
     """Collects the reasons for what it leaves out, for the message when nothing is left."""
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
+    def __init__(self, problem: Any, choose: Callable[[Any], Plan]) -> None:
+        """`choose` gives the plan of a simpler problem, on which a candidate may build."""
+        self.problem, self.choose = problem, choose
         self.forced = problem.options.implementation
+        self.exhaustive = problem.options.search == "exhaustive"
+        self.may_time = problem.options.search != "heuristic" and not problem.options.deterministic
         self.refusals: list[str] = []
-        self.compiled_at_runtime: set[Plan] = set()
 
-    def _graph(self, plan: Plan) -> str:
-        return CUDNN_ROUTES[plan.route].graph(plan.problems(self.problem)[-1])
-
-    def engines(self, plan: Plan) -> list[Plan]:
-        """The plan with each of cuDNN's engines, unbuilt."""
-        try:
-            engines = cudnn_graph.engines(self._graph(plan))
-        except UnsupportedError as error:
-            self.refusals.append(str(error))
-            return []
-        plans = [dataclasses.replace(plan, engine=engine.name) for engine in engines]
-        self.compiled_at_runtime.update(p for p, engine in zip(plans, engines) if engine.compiled_at_runtime)
-        return plans
-
-    def precompiled(self, plans: list[Plan]) -> list[Plan]:
-        return [plan for plan in plans if plan not in self.compiled_at_runtime]
-
-    def on_tensor_cores(self, plans: list[Plan]) -> list[Plan]:
-        """Of plans that differ only in their engine."""
-        names = cudnn_graph.on_tensor_cores(self._graph(plans[0])) if plans else ()
-        return [plan for plan in plans if plan.engine in names]
-
-    def convolutions(self, form: Form) -> list[Plan]:
-        """Plans that leave any epilogue to other kernels."""
-        return self.engines(Plan("cudnn", form, fused=not self.problem.pass_.epilogue))
-
-    def products(self, form: Form) -> list[Plan]:
-        """The same, for a form that is a matrix product."""
-        plan = Plan("cudnn_matmul", form, fused=not self.problem.pass_.epilogue)
-        return self.engines(plan) if cudnn_matmul.applies(plan.problems(self.problem)[-1]) else []
-
-    def by_taps(self) -> list[Plan]:
-        problem, plan = self.problem, Plan("cudnn_taps")
-        fits = plan.copied_bytes(problem) <= problem.options.workspace_limit
-        return self.engines(plan) if cudnn_taps.applies(problem) and fits else []
-
-    def fused(self) -> list[Plan]:
-        flips = self.problem.op == "dgrad" and max(self.problem.geometry.strides) == 1
-        return self.engines(Plan("cudnn", (AsFprop(),) if flips else ()))
-
-    def own_kernel(self) -> list[Plan]:
-        problem = self.problem
-        ins, outs = problem.group_channels
-        if self.forced != "cuda" and (self.forced or ins > 1 or problem.geometry.groups == 1):
-            return []
-        plan = Plan("cuda")
-        if ins == 1 < outs:
-            plan = Plan("cuda", (RepeatChannels(),), fused=not problem.pass_.epilogue)
-        try:
-            depthwise.route(plan.problems(problem)[-1])
-        except UnsupportedError as error:
-            self.refusals.append(str(error))
-            return []
-        return [plan]
-
-    def _untimed_forms(self) -> list[Form]:
-        problem = self.problem.bare()
-        ranked = forms.ranked(problem)
-        if () in ranked and forms.estimate(problem) < _WORTH_A_REWRITE * forms.estimate(problem, ranked[0]):
-            ranked.insert(0, ranked.pop(ranked.index(())))
-        return ranked + forms.last_resorts(problem)
+    def is_never_fused(self) -> bool:
+        """Whether the plan is simply that of the pass without its epilogue."""
+        return False
 
     def by_rule(self) -> Iterator[Plan]:
         """The first of these that builds is the untimed choice."""
-        yield from self.own_kernel()
-        if self.forced == "cuda":
-            return
-        ranked, epilogue = self._untimed_forms(), self.problem.pass_.epilogue
-        if epilogue and not epilogue.moments and ranked[:1] == [()]:
-            large = forms.output_bytes(self.problem) >= _WORTH_COMPILING_BYTES
-            yield from self.fused() if large else self.precompiled(self.fused())
-        for form in ranked:
-            yield from self.precompiled(self.products(form))
-            yield from self.convolutions(form)
+        for name in BACKENDS:
+            if name != "xla":
+                yield from self.configured(Plan(name))
+
+    def stages(self) -> list[Stage]:
+        """No stage at all for a problem that is not worth timing."""
+        if not self.exhaustive and (self.forced or cost.streaming(self.problem) < _LEAST_SECONDS):
+            return []
+        plans = list(self.by_rule())
+        return [Stage(0, functools.partial(self.one_by_one, plans))] if len(plans) > 1 else []
+
+    def budget(self) -> float:
+        """Seconds for one stage."""
+        return 8.0 if self.exhaustive else 4.0
+
+    def overhead(self, plan: Plan) -> float:
+        """Seconds for all that a plan does outside its back end's call."""
+        return 0.0
+
+    def configured(self, heat: Plan) -> list[Plan]:
+        """The plan with each configuration of its back end, unbuilt."""
+        backend, call = BACKENDS[heat.backend], heat.inner(self.problem)
+        try:
+            names = backend.configurations(*call) if backend.applies(*call) else []
+        except UnsupportedError as error:
+            self.refusals.append(str(error))
+            return []
+        return [dataclasses.replace(heat, configuration=name) for name in names]
+
+    def one_by_one(self, plans: list[Plan]) -> list[Heat]:
+        """Each under its own name, since an upgrade can bring new configurations of our own kernels."""
+        return [Heat(str(plan), [dataclasses.replace(plan, workspace=0)].copy) for plan in plans]
+
+    def precompiled(self, plans: list[Plan]) -> list[Plan]:
+        """Of one heat."""
+        slow = BACKENDS[plans[0].backend].slow_to_build(*plans[0].inner(self.problem)) if plans else ()
+        return [plan for plan in plans if plan.configuration not in slow]
+
+    def on_tensor_cores(self, plans: list[Plan]) -> list[Plan]:
+        """Of one heat."""
+        names = BACKENDS[plans[0].backend].on_tensor_cores(*plans[0].inner(self.problem)) if plans else ()
+        return [plan for plan in plans if plan.configuration in names]
 
     def built(self, plan: Plan) -> Plan | None:
         """The plan with its workspace, or None if it fails to build or exceeds the limit."""
-        if plan.route not in CUDNN_ROUTES:
-            return plan
         limit = max(0, self.problem.options.workspace_limit - plan.copied_bytes(self.problem))
         try:
-            return dataclasses.replace(
-                plan, workspace=cudnn_graph.build(self._graph(plan), plan.engine, limit)
-            )
+            workspace = BACKENDS[plan.backend].workspace(*plan.inner(self.problem), plan.configuration, limit)
         except UnsupportedError as error:
             self.refusals.append(str(error))
             return None
+        return dataclasses.replace(plan, workspace=workspace)
 
     def forget(self, plan: Plan) -> None:
-        if plan.route in CUDNN_ROUTES:
-            cudnn_graph.forget(self._graph(plan), plan.engine)
+        BACKENDS[plan.backend].forget(*plan.inner(self.problem), plan.configuration)

@@ -1,24 +1,29 @@
-"""Chooses the plan of a convolution pass: from the cache, by timing, or by fixed rules."""
+"""Chooses the plan of a pass: from the cache, by timing, or by fixed rules."""
 
-import concurrent.futures
 import dataclasses
 import functools
-import itertools
 import threading
 import time
 from typing import NamedTuple
 
 import jax
 
-from .._backends import native
+from .._backends import hardware
+from .._backends.hardware import Gpu
 from .._base.errors import UnsupportedError, logger
-from .._passes.problem import Problem
-from . import cache, forms, search, shortlist, trials
-from .candidates import Candidates
+from .._passes.conv import ROLES
+from .._passes.problem import SizedPass
+from . import cache, trials
+from .candidates import Candidates, Heat, Stage
+from .conv_candidates import ConvCandidates
 from .plan import Plan
+from .search import Progress, Search, Timed
+
+_CANDIDATES: dict[str, type[Candidates]] = dict.fromkeys(ROLES, ConvCandidates)
+_FIRST_OF_EACH_HEAT = 10
 
 _one_search_at_a_time = threading.Lock()
-_progress = search.Progress()
+_progress = Progress()
 
 
 class Choice(NamedTuple):
@@ -42,69 +47,99 @@ def _by_rule(candidates: Candidates, reason: str) -> Choice:
     return Choice(Plan("xla"), refusal)
 
 
-def _unfused(problem: Problem) -> Choice:
-    plan, reason = choose(problem.bare())
-    return Choice(dataclasses.replace(plan, fused=False), reason)
+def _still_holds(entry: cache.Entry, candidates: Candidates, stages: list[Stage]) -> bool:
+    """Whether a search would meet no candidate today that the entry's plan has not beaten."""
+    if entry.seconds is None:
+        return False
+    due = [stage for stage in stages if entry.seconds > stage.bar]
+    if entry.beaten is not None:
+        return all(heat.name in entry.beaten for stage in due for heat in stage.heats())
+    # Format 1 names no rivals, so its plan stands only if the first stage would have ended the search.
+    return len(due) == 1 and _unbuilt(entry.plan) in candidates.configured(entry.plan.heat)
 
 
-def _time(candidates: Candidates, heats: list[list[Plan]]) -> tuple[Plan, float] | None:
+def _unbuilt(plan: Plan) -> Plan:
+    return dataclasses.replace(plan, workspace=0)
+
+
+def _run_stage(search: Search, heats: list[Heat], budget: float) -> Timed | None:
+    with hardware.threads(len(heats)) as pool:
+        lists = list(pool.map(lambda heat: heat.plans(), heats))
+    # A long list must not use up the budget before the other heats have had their turn.
+    plans = [plan for plans in lists for plan in plans[:_FIRST_OF_EACH_HEAT]]
+    plans += [plan for plans in lists for plan in plans[_FIRST_OF_EACH_HEAT:]]
+    return search.run(plans, budget)
+
+
+def _search(candidates: Candidates, stages: list[Stage], former: Plan | None) -> cache.Entry | None:
+    """Runs stages until the winner is good enough. The `former` winner runs in the first."""
     problem = candidates.problem
-    winner = search.in_two_stages(
+    search = Search(
         str(problem),
-        heats,
-        functools.partial(trials.of_engines, problem, candidates.built),
-        functools.partial(trials.of_plans, problem),
-        functools.partial(forms.overhead, problem),
-        shortlist.budget_seconds(problem),
+        functools.partial(trials.alone, problem, candidates.built),
+        functools.partial(trials.whole, problem),
+        candidates.overhead,
     )
-    for plan in itertools.chain(*heats):
-        if plan.fused and not (winner and dataclasses.replace(winner[0], workspace=0) == plan):
-            candidates.forget(plan)
-    return winner
-
-
-def _by_timing(candidates: Candidates, gpu: native.Gpu) -> Choice:
-    problem = candidates.problem
-    if plan := cache.load(problem, gpu):
-        return Choice(plan, "timed, from the cache")
-    heats = shortlist.heats(candidates, _unfused(problem).plan if problem.pass_.epilogue else None)
-    with _one_search_at_a_time, concurrent.futures.ThreadPoolExecutor(1) as fresh_thread:
-        start = time.monotonic()
-        try:
-            winner = fresh_thread.submit(_time, candidates, heats).result()
-        except (trials.MemoryShortError, jax.errors.JaxRuntimeError) as error:
-            short = isinstance(error, trials.MemoryShortError) or "RESOURCE_EXHAUSTED" in str(error)
-            cause = "memory is short" if short else str(error)
-            logger.warning("%s is not tuned: %s", problem, cause)
-            return _by_rule(candidates, f"by rule: {cause}")
-        _progress.add(time.monotonic() - start)
+    winner, beaten, spent = None, set(), 0.0
+    extra = candidates.one_by_one([former] if former else [])
+    for stage in stages:
+        if winner and winner.seconds <= stage.bar:
+            break
+        # Listing the heats may start the search for a simpler problem, so it comes before the lock.
+        if heats := stage.heats() + extra:
+            with _one_search_at_a_time, hardware.threads(1) as fresh_thread:
+                start = time.monotonic()
+                winner = fresh_thread.submit(_run_stage, search, heats, candidates.budget()).result()
+                spent += time.monotonic() - start
+        beaten.update(heat.name for heat in heats)
+    _progress.add(spent)
     if winner is None:
+        return None
+    for plan in search.heats.entered - {_unbuilt(winner.plan)}:
+        if plan.fused:  # An unfused plan is the winner of the problem without its epilogue.
+            candidates.forget(plan)
+    logger.info("Tuned %s in %.2f s: %s takes %.1f us", problem, spent, winner.plan, winner.seconds * 1e6)
+    return cache.Entry(*winner, frozenset(beaten))
+
+
+def _by_timing(candidates: Candidates, gpu: Gpu) -> Choice:
+    problem, stages = candidates.problem, candidates.stages()
+    if not stages:
+        return _by_rule(candidates, "by rule")
+    former = cache.load(problem, gpu)
+    if former and _still_holds(former, candidates, stages):
+        return Choice(former.plan, "timed, from the cache")
+    try:
+        entry = _search(candidates, stages, former.plan if former else None)
+    except (trials.MemoryShortError, jax.errors.JaxRuntimeError) as error:
+        short = isinstance(error, trials.MemoryShortError) or "RESOURCE_EXHAUSTED" in str(error)
+        cause = "memory is short" if short else str(error)
+        logger.warning("%s is not tuned: %s", problem, cause)
+        return _by_rule(candidates, f"by rule: {cause}")
+    if entry is None:
         return _by_rule(candidates, "by rule: no candidate could be timed")
-    logger.info(
-        "Tuned %s in %.1f s: %s takes %.1f us", problem, time.monotonic() - start, winner[0], winner[1] * 1e6
-    )
-    cache.store(problem, gpu, *winner)
-    return Choice(winner[0], "timed")
+    cache.store(problem, gpu, entry)
+    return Choice(entry.plan, "timed")
 
 
-def _untimed(candidates: Candidates, gpu: native.Gpu) -> Choice:
-    """A fused engine is slow to build. A later process that knows it can build many at once."""
-    problem = candidates.problem
-    if plan := cache.load(problem, gpu):
-        return Choice(plan, "by rule, from the cache")
-    chosen = _by_rule(candidates, "by rule")
-    if dataclasses.replace(chosen.plan, workspace=0) in candidates.compiled_at_runtime:
-        cache.store(problem, gpu, chosen.plan, None)
-    return chosen
+def candidates_of(problem: SizedPass) -> Candidates:
+    return _CANDIDATES.get(problem.pass_.name, Candidates)(problem, lambda simpler: choose(simpler).plan)
 
 
 @functools.lru_cache(maxsize=4096)
-def choose(problem: Problem) -> Choice:
-    candidates, gpu, options = Candidates(problem), native.gpu(), problem.options
+def _choose(problem: SizedPass, gpu: Gpu | None) -> Choice:
+    candidates = candidates_of(problem)
+    if candidates.is_never_fused():
+        plan, reason = choose(candidates.problem.bare())
+        return Choice(dataclasses.replace(plan, fused=False), reason)
     # The processes of one job must compile the same program, so neither timing nor a cache may decide.
-    fixed = options.search == "heuristic" or options.deterministic or jax.distributed.is_initialized()
-    if gpu and not fixed and shortlist.worth_timing(candidates):
-        return _by_timing(candidates, gpu)
-    if problem.pass_.epilogue.moments and not candidates.own_kernel():
-        return _unfused(problem)
-    return _untimed(candidates, gpu) if gpu and not fixed else _by_rule(candidates, "by rule")
+    if gpu is None or not candidates.may_time or jax.distributed.is_initialized():
+        return _by_rule(candidates, "by rule")
+    return _by_timing(candidates, gpu)
+
+
+def choose(problem: SizedPass) -> Choice:
+    return _choose(problem, hardware.gpu())
+
+
+forget_choices = _choose.cache_clear

@@ -1,69 +1,80 @@
-"""From a pass and its operands' types to the route that runs it."""
+"""From a pass and its operands' types to what runs it."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
-from .._backends import native
-from .._backends.cuda import depthwise, norm_kernels
-from .._backends.cudnn import cudnn_norm
-from .._backends.protocol import Route
+from .._backends import hardware
+from .._backends.protocol import Runner
+from .._backends.table import BACKENDS
 from .._base.errors import UnsupportedError, logger
+from .._base.version import VERSION
 from .._passes.base import Pass
-from .._passes.conv import ConvPass
-from .._passes.depthwise_backward import DepthwiseBackward
-from .._passes.problem import Problem
-from .._passes.whole_norm import WholeBackward, WholeForward, WholeInference
+from .._passes.problem import sized
 from . import choice
-from .plan import route_of
+from .plan import Plan
+
+
+class Decision(NamedTuple):
+    """A pass as a function of its operands, with what `explain` says of it."""
+
+    run: Runner
+    reason: str
+    route: str = "xla"
+    plan: str = ""
+    workspace: int = 0
 
 
 def default_platform() -> str:
     device = jax.default_device.value
     platform = getattr(device, "platform", device) or jax.default_backend()
-    return "cuda" if platform == "gpu" and native.cuda_device() else platform
+    return "cuda" if platform == "gpu" and hardware.cuda_device() else platform
 
 
-def fingerprint(pass_: Pass, platforms: Sequence[str]) -> str:
-    """All that decides a plan, apart from the operands' types."""
-    gpu = native.gpu() if "cuda" in platforms and pass_.options.implementation != "xla" else None
-    return f"{pass_!r} {gpu.cudnn if gpu else ''}"
+@functools.cache
+def _warn_once(message: str) -> None:
+    logger.warning("Everything runs on XLA, and is no faster than plain JAX: %s", message)
 
 
-def _twin(pass_: Pass, platform: str, reason: str) -> Route:
-    return Route("xla", pass_.cpu_twin if platform == "cpu" else pass_.twin, reason=reason)
-
-
-def _native_norm(pass_: Pass, *operands: Any) -> Route:
-    module = cudnn_norm if isinstance(pass_, WholeForward | WholeInference | WholeBackward) else norm_kernels
-    try:
-        if isinstance(pass_, DepthwiseBackward):
-            return depthwise.backward_route(pass_, *operands)
-        return module.route(pass_, *operands)
-    except UnsupportedError as error:
-        name = f"{pass_.name} of {operands[0].dtype} {operands[0].shape}"
-        if forced := pass_.options.implementation:
-            raise UnsupportedError(f"implementation={forced!r} cannot run {name}: {error}") from None
-        logger.info("%s falls back to XLA: %s", name, error)
-        return _twin(pass_, "cuda", str(error))
-
-
-def route(pass_: Pass, platform: str, *operands: Any) -> Route:
+def _why_not_native(pass_: Pass, platform: str) -> str | None:
+    """A missing extension raises, since that is a broken installation rather than an unsuitable machine."""
     forced = pass_.options.implementation
     if forced == "xla":
-        return _twin(pass_, platform, "implementation='xla'")
+        return "implementation='xla'"
     if platform != "cuda":
         if forced:
             raise UnsupportedError(
                 f"implementation={forced!r} needs an NVIDIA GPU, but this program is compiled for {platform}"
             )
-        return _twin(pass_, platform, "not on an NVIDIA GPU")
-    native.gpu()  # A broken installation is an error, never a quiet fall back to XLA.
+        return "not on an NVIDIA GPU"
+    try:
+        hardware.gpu()
+    except hardware.UnsuitableGpuError as error:
+        if forced:
+            raise
+        _warn_once(str(error))
+        return str(error)
+    return None
+
+
+def fingerprint(pass_: Pass, platforms: Sequence[str]) -> str:
+    """All that decides a plan, apart from the operands' types."""
+    gpu = hardware.gpu() if "cuda" in platforms and not _why_not_native(pass_, "cuda") else None
+    return f"{pass_!r} {VERSION} {gpu.cudnn if gpu else ''}"
+
+
+def decide(pass_: Pass, platform: str, *operands: Any) -> Decision:
+    if reason := _why_not_native(pass_, platform):
+        return Decision(pass_.cpu_twin if platform == "cpu" else pass_.twin, reason)
+    if any(jax.export.is_symbolic_dim(size) for operand in operands for size in operand.shape):
+        if forced := pass_.options.implementation:
+            raise UnsupportedError(f"implementation={forced!r} cannot run {pass_.name}: a shape is symbolic")
+        return Decision(pass_.twin, "a shape is symbolic")
     if any(0 in array.shape for array in (*operands, *pass_.results(*operands))):
-        return _twin(pass_, platform, "an array is empty")
-    if not isinstance(pass_, ConvPass):
-        return _native_norm(pass_, *operands)
-    problem = Problem.of(pass_, *operands[:2])
+        return Decision(pass_.twin, "an array is empty")
+    problem = sized(pass_, operands)
     plan, reason = choice.choose(problem)
-    return route_of(plan, problem, reason)
+    description = "" if plan == Plan("xla") else str(plan)
+    return Decision(plan.runner(problem), reason, BACKENDS[plan.backend].route, description, plan.workspace)

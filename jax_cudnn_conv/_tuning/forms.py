@@ -4,59 +4,20 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 
-from .._backends.cuda.tiling import ceil_div
-from .._backends.cudnn import cudnn_matmul
-from .._passes.conv import ROLES
+from .._backends.cudnn.matmul import is_product
+from .._passes.geometry import ceil_div
 from .._passes.problem import Problem
+from .._rewrites.channels import MergeGroups, PadChannels
 from .._rewrites.pixel_blocks import PixelBlocks
-from .._rewrites.rewrites import AsFprop, ExplicitPadding, MergeGroups, PadChannels, Rewrite
+from .._rewrites.space import AsFprop, ExplicitPadding
+from .._rewrites.table import Form
 from .._rewrites.unfold import Unfold
+from .cost import FULL_TILE, estimate
 from .plan import Plan
 
-Form = tuple[Rewrite, ...]
-
-# An H100's. The model only ranks forms and bounds the search, so other GPUs need no figures of their own.
-_BYTES_PER_SECOND = 2.7e12
-_FLOPS_BY_ITEMSIZE = {2: 5e14, 4: 2e14, 8: 3e13}
-_LAUNCH_SECONDS = 3e-6
-FULL_TILE = 64  # Fewer channels than this leave part of a tensor-core tile idle.
-_UNALIGNED_SLOWDOWN = 3
 _MOST_FOLDED_PIXELS = 32
 _LEAST_HEAVY_KERNEL_BYTES = 2**18
 _MOST_COPIES_PER_KERNEL = 4
-
-
-def is_aligned(problem: Problem) -> bool:
-    return not any(channels % problem.aligned_channels for channels in problem.group_channels)
-
-
-def launch_seconds(form: Form) -> float:
-    return (1 + len(form)) * _LAUNCH_SECONDS
-
-
-def overhead(problem: Problem, plan: Plan) -> float:
-    """Seconds for all that a plan does outside cuDNN's call."""
-    moved, launches = 2 * plan.copied_bytes(problem), len(plan.rewrites)
-    # The kernel's reordering, which joins any rewrite's copy.
-    if plan.route == "cudnn" and not plan.rewrites:
-        moved, launches = 2 * problem.bytes("w"), 1
-    if (epilogue := problem.pass_.epilogue) and not plan.fused:
-        moved += output_bytes(problem) * (2 + epilogue.residual - epilogue.moments)
-        launches += 1
-    return moved / _BYTES_PER_SECOND + launches * _LAUNCH_SECONDS
-
-
-def estimate(problem: Problem, form: Form = ()) -> float:
-    """Seconds, to within a small factor."""
-    plan = Plan("cudnn", form, fused=False)
-    inner = plan.problems(problem)[-1]
-    ins, outs = inner.group_channels
-    reduced, produced = (outs, ins) if inner.op == "dgrad" else (ins, outs)
-    idle = max(1, FULL_TILE / produced) * max(1, FULL_TILE / 2 / reduced)
-    flops = _FLOPS_BY_ITEMSIZE[8 if inner.exact else inner.dtype.itemsize]
-    seconds = max(inner.flops * idle / flops, inner.bytes() / _BYTES_PER_SECOND)
-    copying = 2 * plan.copied_bytes(problem) / _BYTES_PER_SECOND + launch_seconds(form)
-    return seconds * (1 if is_aligned(inner) else _UNALIGNED_SLOWDOWN) + copying
 
 
 def _pixel_blocks(problem: Problem) -> Iterator[PixelBlocks]:
@@ -86,7 +47,7 @@ def kernel_outweighs(problem: Problem, channels: int) -> bool:
     geometry, outputs = problem.geometry, problem.pixels("y")
     return (
         geometry.groups == 1 < geometry.taps
-        and is_aligned(problem)
+        and problem.is_aligned
         and problem.bytes("w") >= _LEAST_HEAVY_KERNEL_BYTES
         and outputs * geometry.taps * channels < _MOST_COPIES_PER_KERNEL * problem.size("w")
     )
@@ -97,9 +58,9 @@ def _forms(problem: Problem) -> Iterator[Form]:
     useful = (r for r in rewrites if not isinstance(r, PixelBlocks) or math.prod(r.inputs + r.outputs) > 1)
     for form in itertools.chain([()], ((rewrite,) for rewrite in useful)):
         yield form
-        if not is_aligned(form[0].inner(problem) if form else problem):
+        if not (form[0].inner(problem) if form else problem).is_aligned:
             yield (*form, PadChannels())
-    if problem.op == "dgrad" and max(problem.geometry.strides) == 1 and not cudnn_matmul.applies(problem):
+    if problem.op == "dgrad" and max(problem.geometry.strides) == 1 and not is_product(problem):
         yield from ((AsFprop(), *form) for form in _forms(AsFprop().inner(problem)))
 
 
@@ -113,7 +74,8 @@ def ranked(problem: Problem) -> list[Form]:
     crops = any(min(axis.before, axis.balanced().after) < 0 for axis in problem.geometry.axes)
     needed: Form = (ExplicitPadding(),) if crops else ()
     forms = [(*needed, *form) for form in _forms(needed[0].inner(problem) if crops else problem)]
-    forms += [(Unfold(),)] * kernel_outweighs(problem, problem.channels_in)
+    if kernel_outweighs(problem, problem.channels_in):
+        forms.append((Unfold(),))
     return sorted(_within_limit(problem, dict.fromkeys(forms)), key=lambda form: estimate(problem, form))
 
 
@@ -122,7 +84,3 @@ def last_resorts(problem: Problem) -> list[Form]:
     padded = any(map(any, problem.geometry.padding))
     forms: list[Form] = [(ExplicitPadding(),), (ExplicitPadding(), PadChannels())] if padded else []
     return _within_limit(problem, forms)
-
-
-def output_bytes(problem: Problem) -> int:
-    return problem.bytes(ROLES[problem.op][2])

@@ -1,4 +1,4 @@
-"""One way to run a convolution pass, in a form that the tuning cache can store."""
+"""One way to run a pass: a form, a back end and one of its configurations."""
 
 import dataclasses
 import functools
@@ -7,92 +7,90 @@ from typing import Any
 
 from jax import Array
 
-from .._backends.cuda import depthwise, norm_kernels
-from .._backends.cudnn import cudnn_conv, cudnn_matmul, cudnn_taps
-from .._backends.protocol import Route
+from .._backends.protocol import Runner
+from .._backends.table import BACKENDS
 from .._base.errors import UnsupportedError
-from .._passes.norm import Statistics, moments
+from .._passes.norm import Statistics
 from .._passes.problem import Problem
-from .._rewrites.pixel_blocks import PixelBlocks
-from .._rewrites.rewrites import AsFprop, ExplicitPadding, MergeGroups, PadChannels, RepeatChannels, Rewrite
-from .._rewrites.unfold import Unfold
-
-_REWRITES: dict[str, Any] = {
-    kind.name: kind
-    for kind in (AsFprop, ExplicitPadding, MergeGroups, PadChannels, PixelBlocks, RepeatChannels, Unfold)
-}
-CUDNN_ROUTES = {"cudnn": cudnn_conv, "cudnn_matmul": cudnn_matmul, "cudnn_taps": cudnn_taps}
+from .._rewrites.table import REWRITES, Form
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    route: str  # One of CUDNN_ROUTES, "cuda" or "xla".
-    rewrites: tuple[Rewrite, ...] = ()
-    fused: bool = True  # False leaves the epilogue to separate kernels.
-    engine: str = ""
-    workspace: int = 0  # The engine's.
+    """Only a convolution has a form or an epilogue, so any other `problem` here is a plain `SizedPass`."""
 
-    def problems(self, problem: Problem) -> list[Problem]:
-        """The problem before each rewrite, and the one that is left after all."""
+    backend: str
+    form: Form = ()
+    fused: bool = True  # False leaves the epilogue to separate kernels.
+    configuration: str = ""
+    workspace: int = 0
+
+    @property
+    def heat(self) -> "Plan":
+        """What this plan shares with those that differ only in their configuration."""
+        return Plan(self.backend, self.form, self.fused)
+
+    def problems(self, problem: Any) -> list[Any]:
+        """The problem before each rewrite, and the one that is left for the back end."""
         problems = [problem if self.fused else problem.bare()]
-        for rewrite in self.rewrites:
+        for rewrite in self.form:
             problems.append(rewrite.inner(problems[-1]))
         return problems
 
-    def copied_bytes(self, problem: Problem) -> int:
+    def inner(self, problem: Any) -> tuple[Any, Sequence[Any]]:
+        """The pass that the back end runs, and its operands' types."""
+        inner = self.problems(problem)[-1]
+        return inner.pass_, inner.operands
+
+    def copied_bytes(self, problem: Any) -> int:
+        """Of all temporary arrays but the workspace."""
         problems = self.problems(problem)
-        copies = [b.bytes(rewrite.copies(a)) for rewrite, a, b in zip(self.rewrites, problems, problems[1:])]
-        return sum(copies) + (cudnn_taps.scratch_bytes(problems[-1]) if self.route == "cudnn_taps" else 0)
+        copies = [b.bytes(rewrite.copies(a)) for rewrite, a, b in zip(self.form, problems, problems[1:])]
+        return sum(copies) + BACKENDS[self.backend].scratch_bytes(*self.inner(problem))
+
+    def runner(self, problem: Any) -> Runner:
+        """The whole pass, as a function of its operands."""
+        run = BACKENDS[self.backend].runner(*self.inner(problem), self.configuration, self.workspace)
+        for rewrite, source in reversed(list(zip(self.form, self.problems(problem)))):
+            run = functools.partial(rewrite.run, source, run)
+        return run if self.fused else functools.partial(_with_epilogue, problem, run)
 
     def to_json(self) -> dict[str, Any]:
-        rewrites = [{"name": rewrite.name, **dataclasses.asdict(rewrite)} for rewrite in self.rewrites]
-        return dataclasses.asdict(self) | {"rewrites": rewrites}
+        """Under the names that the cache's first format gave the fields."""
+        return {
+            "route": self.backend,
+            "rewrites": [{"name": rewrite.name, **dataclasses.asdict(rewrite)} for rewrite in self.form],
+            "fused": self.fused,
+            "engine": self.configuration,
+            "workspace": self.workspace,
+        }
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Plan":
-        rewrites = tuple(
-            _REWRITES[entry["name"]](
+        form = tuple(
+            REWRITES[entry["name"]](
                 **{key: tuple(v) if isinstance(v, list) else v for key, v in entry.items() if key != "name"}
             )
             for entry in fields["rewrites"]
         )
-        return cls(
-            fields["route"], rewrites, bool(fields["fused"]), str(fields["engine"]), int(fields["workspace"])
-        )
+        backend = BACKENDS[fields["route"]].name
+        return cls(backend, form, bool(fields["fused"]), str(fields["engine"]), int(fields["workspace"]))
 
     def __str__(self) -> str:
-        product = [self.route.removeprefix("cudnn_")] * self.route.startswith("cudnn_")
-        return " ".join(
-            [*map(str, self.rewrites), *product, self.engine or self.route] + ["unfused"] * (not self.fused)
-        )
+        route = BACKENDS[self.backend].route
+        variant = self.backend.removeprefix(route).lstrip("_")
+        words = [*map(str, self.form), variant, self.configuration or route, "" if self.fused else "unfused"]
+        return " ".join(filter(None, words))
 
 
-def _innermost(plan: Plan, problem: Problem) -> Route:
-    if plan.route == "xla":
-        return Route("xla", problem.pass_.twin)
-    if plan.route == "cuda":
-        return depthwise.route(problem)
-    return CUDNN_ROUTES[plan.route].route(problem, plan.engine, plan.workspace)
-
-
-def _with_epilogue(problem: Problem, run_bare: Any, a: Array, b: Array, *addends: Array) -> Sequence[Array]:
+def _with_epilogue(problem: Problem, run_bare: Runner, a: Array, b: Array, *others: Array) -> list[Array]:
     (out,) = run_bare(a, b)
-    out = problem.pass_.epilogue.pointwise(out, addends, out.dtype)
+    out = problem.pass_.epilogue.pointwise(out, others, out.dtype)
     if not problem.pass_.epilogue.moments:
         return [out]
+    statistics, kernels = Statistics(options=problem.options), BACKENDS["cuda"]
     try:
-        return [out, *norm_kernels.route(Statistics(options=problem.options), out).run(out)]
+        workspace = kernels.workspace(statistics, [out], "", problem.options.workspace_limit)
     except UnsupportedError:  # No room for the kernel's workspace.
-        return [out, moments(out)]
-
-
-def route_of(plan: Plan, problem: Problem, reason: str = "") -> Route:
-    *outer, innermost = plan.problems(problem)
-    route = _innermost(plan, innermost)
-    run = route.run
-    for rewrite, source in reversed(list(zip(plan.rewrites, outer))):
-        run = functools.partial(rewrite.run, source, run)
-    if not plan.fused:
-        run = functools.partial(_with_epilogue, problem, run)
-    named = dataclasses.replace(plan, engine=route.engine)
-    return Route(route.name, run, "" if plan == Plan("xla") else str(named), route.workspace, reason)
+        return [out, *statistics.twin(out)]
+    return [out, *kernels.runner(statistics, [out], "", workspace)(out)]

@@ -1,26 +1,27 @@
 """The policy of a timed search: its budget, what it drops, and which result it believes."""
 
+import contextlib
 import math
 import sys
 import time
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from .._base.errors import logger
-from .plan import CUDNN_ROUTES, Plan
+from .plan import Plan
 
-BATCH = 16  # Candidates that are built side by side.
+_BATCH = 48  # Candidates that are prepared side by side.
 _ROUNDS = 5
-_DROP_BEYOND = 1.5  # Times the best, after two rounds.
-_TOO_SLOW_TO_REPEAT = 0.05
+_DROP_BEYOND = 1.5  # Times the best of its heat, after two rounds.
+_HOPELESS = 3  # Times the best of all, after one round.
+_TOO_SLOW_TO_REPEAT = 0.02
 _WORST_CASE = 100  # A run cannot be stopped, so the budget must have room for a candidate this much slower.
-_MOST_RESERVED = 1.0  # Seconds of such room. Or a slow first candidate would end the search, and win.
+_MOST_RESERVED = 1.0  # Seconds of such room. With more, a slow first candidate would end the search and win.
 _MARGIN = 0.98  # A later candidate must beat an earlier one by more than noise.
 _TOLERANCE = 0.05
 _LEAST_OVERHEAD, _MOST_OVERHEAD = 0.7, 2.5  # Times its estimate.
-_LEAST_HEATS = 2
 _PROGRESS_SECONDS = 5.0
 
 
@@ -32,6 +33,11 @@ class Trial(Protocol):
 
     def seconds(self) -> float:
         """Runs again, and returns the device's time for one run."""
+
+
+class Timed(NamedTuple):
+    plan: Plan
+    seconds: float
 
 
 Prepare = Callable[[Sequence[Plan]], list[Trial]]  # Leaves out the plans that cannot run.
@@ -47,80 +53,109 @@ def _trusted(digests: dict[Plan, np.ndarray]) -> list[Plan]:
     return max(camps, key=len, default=[])
 
 
-def fastest(
-    name: str,
-    plans: Sequence[Plan],
-    prepare: Prepare,
-    budget: float,
-    clock: Callable[[], float] = time.monotonic,
-) -> tuple[Plan, float] | None:
-    """The best plan and its time."""
-    deadline = clock() + budget
-    times: dict[Plan, float] = {}
-    digests: dict[Plan, np.ndarray] = {}
-
-    def best() -> float:
-        return min(times.values(), default=0.0)
-
-    def out_of_time() -> bool:
-        return bool(times) and clock() + min(_WORST_CASE * best(), _MOST_RESERVED) > deadline
-
-    for start in range(0, len(plans), BATCH):
-        if out_of_time():
-            break
-        began = clock()
-        trials, live = prepare(plans[start : start + BATCH]), []
-        if not times:  # Compiling was the dear part, so what it made gets time to run.
-            deadline = max(deadline, clock() + min(clock() - began, budget / 2))
-        for trial in trials:
-            if out_of_time():
-                break
-            digests[trial.plan] = trial.digest()
-            times[trial.plan] = trial.seconds()
-            if times[trial.plan] < _TOO_SLOW_TO_REPEAT:
-                live.append(trial)
-        for _ in range(_ROUNDS - 1):
-            for trial in live:
-                times[trial.plan] = min(times[trial.plan], trial.seconds())
-            live = [trial for trial in live if times[trial.plan] <= _DROP_BEYOND * best()]
-
-    trusted, winner = _trusted(digests), None
-    for plan, seconds in times.items():
-        logger.debug("%s: %.1f us with %s", name, seconds * 1e6, plan)
-        if plan not in trusted:
-            logger.warning("%s: rejected %s, whose result disagrees with the others'", name, plan)
-        elif winner is None or seconds < _MARGIN * winner[1]:
-            winner = plan, seconds
+def _fastest(timed: Iterable[Timed]) -> Timed | None:
+    winner = None
+    for candidate in timed:
+        if winner is None or candidate.seconds < _MARGIN * winner.seconds:
+            winner = candidate
     return winner
 
 
-def in_two_stages(
-    name: str,
-    heats: Sequence[Sequence[Plan]],
-    engines: Prepare,
-    whole: Prepare,
-    overhead: Callable[[Plan], float],
-    budget: float,
-    clock: Callable[[], float] = time.monotonic,
-) -> tuple[Plan, float] | None:
-    """Times each form's engines alone, which is cheap, and then as whole plans the winners that are close."""
-    deadline = clock() + budget / 2
-    bounds: dict[Plan, tuple[float, float]] = {}
-    for heat in heats:
-        if heat[0].route not in CUDNN_ROUTES:
-            bounds[heat[0]] = 0, math.inf
-            continue
-        if len(bounds) >= _LEAST_HEATS and clock() > deadline:
-            continue
-        if winner := fastest(f"{name}, cuDNN alone", heat, engines, budget / 2, clock):
-            plan, seconds = winner
-            extra = overhead(plan)
-            bounds[plan] = seconds + _LEAST_OVERHEAD * extra, seconds + _MOST_OVERHEAD * extra
-    bar = min((most for _, most in bounds.values()), default=0)
-    finalists = [plan for plan, (least, _) in bounds.items() if least <= bar]
-    if len(finalists) == 1:
-        return finalists[0], bounds[finalists[0]][0]
-    return fastest(name, finalists, whole, budget / 2, clock)
+class Race:
+    """Times candidates, each at most once however often it is entered.
+
+    Those with the same `heat` compute the same result, and are compared with each other.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        prepare: Prepare,
+        heat: Callable[[Plan], Hashable],
+        turn: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._name, self._prepare, self._heat, self._turn, self._clock = name, prepare, heat, turn, clock
+        self.entered: set[Plan] = set()
+        self._times: dict[Plan, float] = {}
+        self._digests: dict[Hashable, dict[Plan, np.ndarray]] = {}
+        self._rejected: set[Plan] = set()
+
+    def _best(self, rivals: Iterable[Plan]) -> float:
+        return min(map(self._times.__getitem__, rivals), default=math.inf)
+
+    def _is_too_late(self, deadline: float) -> bool:
+        reserve = min(_WORST_CASE * self._best(self._times), _MOST_RESERVED)
+        return bool(self._times) and self._clock() + reserve > deadline
+
+    def _is_close(self, plan: Plan) -> bool:
+        return self._times[plan] <= _DROP_BEYOND * self._best(self._digests[self._heat(plan)])
+
+    def _time(self, trials: Sequence[Trial], deadline: float) -> None:
+        ran = []
+        for trial in trials:
+            if self._is_too_late(deadline):
+                break
+            self._digests.setdefault(self._heat(trial.plan), {})[trial.plan] = trial.digest()
+            self._times[trial.plan] = trial.seconds()
+            ran.append(trial)
+        bar = min(_HOPELESS * self._best(self._times), _TOO_SLOW_TO_REPEAT)
+        live = [trial for trial in ran if self._times[trial.plan] < bar]
+        for _ in range(_ROUNDS - 1):
+            for trial in live:
+                self._times[trial.plan] = min(self._times[trial.plan], trial.seconds())
+            live = [trial for trial in live if self._is_close(trial.plan)]
+        for trial in ran:
+            logger.debug("%s: %.1f us with %s", self._name, self._times[trial.plan] * 1e6, trial.plan)
+
+    def run(self, plans: Sequence[Plan], budget: float) -> list[Timed]:
+        """The winner of each heat so far."""
+        plans = [plan for plan in dict.fromkeys(plans) if plan not in self.entered]
+        deadline = self._clock() + budget
+        for start in range(0, len(plans), _BATCH):
+            if start and self._is_too_late(deadline):
+                break
+            self.entered.update(plans[start : start + _BATCH])
+            trials = self._prepare(plans[start : start + _BATCH])
+            with self._turn():
+                # Compiling was the dear part, so what it made gets time to run.
+                self._time(trials, max(deadline, self._clock() + _MOST_RESERVED + budget / 4))
+        return list(filter(None, map(self._winner, self._digests.values())))
+
+    def _winner(self, digests: dict[Plan, np.ndarray]) -> Timed | None:
+        trusted = _trusted(digests)
+        for plan in digests.keys() - trusted - self._rejected:
+            self._rejected.add(plan)
+            logger.warning("%s: rejected %s, whose result disagrees with the others'", self._name, plan)
+        return _fastest(Timed(plan, self._times[plan]) for plan in trusted)
+
+
+class Search:
+    """Times each back end's call alone, which is cheap, and then the close winners as whole plans."""
+
+    def __init__(
+        self,
+        name: str,
+        alone: Prepare,
+        whole: Prepare,
+        overhead: Callable[[Plan], float],
+        turn: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.heats = Race(f"{name}, the call alone", alone, lambda plan: plan.heat, turn, clock)
+        self._final = Race(name, whole, lambda plan: "final", turn, clock)
+        self._overhead = overhead
+
+    def run(self, plans: Sequence[Plan], budget: float) -> Timed | None:
+        """The best of these plans and of all earlier ones."""
+        least, most = {}, {}
+        for plan, seconds in self.heats.run(plans, budget / 2):
+            extra = self._overhead(plan)
+            least[plan], most[plan] = seconds + _LEAST_OVERHEAD * extra, seconds + _MOST_OVERHEAD * extra
+        finalists = [plan for plan in least if least[plan] <= min(most.values())]
+        if len(finalists) == 1:
+            return Timed(finalists[0], least[finalists[0]])
+        return _fastest(self._final.run(finalists, budget / 2))
 
 
 class Progress:
@@ -135,7 +170,7 @@ class Progress:
         if self._seconds - self._reported >= _PROGRESS_SECONDS:
             self._reported = self._seconds
             print(
-                f"jax_cudnn_conv: tuned {self._problems} convolution passes in {self._seconds:.0f} s so far; "
+                f"jax_cudnn_conv: tuned {self._problems} passes in {self._seconds:.0f} s so far; "
                 "the results are cached",
                 file=sys.stderr,
             )

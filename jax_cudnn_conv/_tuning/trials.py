@@ -1,27 +1,33 @@
 """Runs candidates on the GPU, as ordinary jitted calls on memory from JAX's allocator.
 
-Use it on a fresh thread, which has none of the caller's trace, mesh or options.
+Use it on one of `hardware.threads`. A trial's program makes its own random operands, so that a candidate
+costs one compilation and holds no memory between its runs.
 """
 
-import concurrent.futures
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._backends import native
+from .._backends import hardware, native
+from .._backends.protocol import Runner
+from .._backends.table import BACKENDS
 from .._base.errors import logger
-from .._passes.problem import Problem
-from .plan import CUDNN_ROUTES, Plan, route_of
-from .search import BATCH, Trial
+from .._passes.base import FLOAT_TYPES
+from .._passes.problem import SizedPass
+from .plan import Plan
+from .search import Trial
 
 Build = Callable[[Plan], Plan | None]
 
+_THREADS = 16
 _DIGEST_LENGTH = 256
 _HEAD_START_NS = 250_000  # For the host to queue the candidate's kernels.
 _NAME_BYTES = 256
@@ -31,35 +37,36 @@ class MemoryShortError(Exception):
     """Timing would not fit beside the caller's arrays."""
 
 
-def _check_memory(problem: Problem, scratch: int) -> None:
-    stats = native.cuda_device().memory_stats() or {}
+def _check_memory(problem: SizedPass, scratch: int) -> None:
+    stats = hardware.cuda_device().memory_stats() or {}
     # The cuda_async allocator reports a limit of 0 unless it preallocates.
-    if 3 * problem.bytes() + scratch > (stats.get("bytes_limit") or math.inf) - stats.get("bytes_in_use", 0):
+    free = (stats.get("bytes_limit") or math.inf) - stats.get("bytes_in_use", 0)
+    if 2 * problem.traffic + scratch > free:
         raise MemoryShortError
 
 
-def _compile(problem: Problem, function: Callable[..., Any], *operands: Any, tune: bool = False) -> Any:
-    with jax.enable_x64(problem.dtype == np.float64), jax.default_device(native.cuda_device()):
+def _compile(function: Callable[..., Any], *operands: Any, x64: bool = False, tune: bool = False) -> Any:
+    options: dict[str, Any] = {
         # A CUDA graph would be recorded anew for each run's buffers, and may reorder the clocks.
-        options: dict[str, Any] = {"xla_gpu_enable_command_buffer": ""}
-        if not tune:
-            options["xla_gpu_autotune_level"] = 0
-        return jax.jit(function).lower(*operands).compile(options)
+        "xla_gpu_enable_command_buffer": "",
+        # No other process of a distributed job compiles this program.
+        "xla_gpu_shard_autotuning": False,
+    }
+    if not tune:
+        options["xla_gpu_autotune_level"] = 0
+    here = jax.sharding.SingleDeviceSharding(hardware.cuda_device())
+    with jax.enable_x64(x64):
+        return jax.jit(function, out_shardings=here).lower(*operands).compile(options)
 
 
-def _random_operands(problem: Problem) -> list[Array]:
-    """Scaled so that results are of the order of 1, and an epilogue's terms show in them."""
-    _check_memory(problem, 0)
-    terms = problem.flops / 2 / math.prod(problem.results[0].shape)
-    scales = np.array([1, 3 / math.sqrt(max(terms, 1)), 1, 1])
-
-    def make() -> list[Array]:
-        return [
-            native.call("noise", [operand], [], {"seed": np.int64(i), "scale": scales[i]})[0]
-            for i, operand in enumerate(problem.operands)
-        ]
-
-    return _compile(problem, make)()
+def _noise(problem: SizedPass) -> list[Array]:
+    """Operands. Those that hold indices or masks are zeros."""
+    return [
+        native.call("noise", [operand], [], {"seed": np.int64(seed), "scale": np.float64(scale)})[0]
+        if operand.dtype in FLOAT_TYPES
+        else jnp.zeros(operand.shape, operand.dtype)
+        for seed, (operand, scale) in enumerate(zip(problem.operands, problem.typical_magnitudes))
+    ]
 
 
 def _digest(out: Array, *after: Array) -> Array:
@@ -71,64 +78,76 @@ def _clock(delay: int, *after: Array) -> Array:
     return native.call("clock", [words], after, {"delay": np.int64(delay)})[0]
 
 
-def _between_clocks(run: Callable[..., Sequence[Array]], *operands: Array) -> Any:
-    """One program for all, so that neither Python nor the allocator comes between the clocks."""
-    start, operands = lax.optimization_barrier((_clock(_HEAD_START_NS), operands))
-    out, *moments = run(*operands)
-    end = _clock(0, start, out, *moments)
-    return [start, end], _digest(out, end), moments
+def _seconds(clocks: Sequence[Array]) -> np.ndarray:
+    """From each reading to the next."""
+    return np.diff(np.concatenate(jax.device_get(clocks)).view(np.uint64)) * 1e-9
 
 
 @dataclasses.dataclass
 class _GpuTrial:
     plan: Plan
-    run: Callable[[], Any]  # Gives the clocks, the first result's digest, and any moments.
+    run: Callable[[], Any]  # Gives the clock's readings and the results' digests.
 
     def digest(self) -> np.ndarray:
-        _, sums, moments = jax.device_get(self.run())
-        return np.concatenate([sums, *(rows[1:].ravel() for rows in moments)])
+        return np.concatenate(jax.device_get(self.run()[1]))
 
     def seconds(self) -> float:
-        start, end = np.concatenate(jax.device_get(self.run()[0])).view(np.uint64)
-        return int(end - start) * 1e-9
+        return float(_seconds(self.run()[0])[0])
 
 
-def of_engines(problem: Problem, build: Build, plans: Sequence[Plan]) -> list[Trial]:
-    """cuDNN's call alone, for plans that differ only in their engine. XLA has no kernel to compile."""
-    inner, route = plans[0].problems(problem)[-1], CUDNN_ROUTES[plans[0].route]
-    with concurrent.futures.ThreadPoolExecutor(BATCH) as pool:
-        building = pool.map(build, plans)
-        operands = _random_operands(inner)
-        built = list(filter(None, building))
-    if not built:
+def _between_clocks(problem: SizedPass, plan: Plan, run: Runner) -> list[Trial]:
+    """One program for all, so that neither Python nor the allocator comes between the clocks."""
+
+    def timed() -> Any:
+        operands = _noise(problem)
+        start, operands = lax.optimization_barrier((_clock(_HEAD_START_NS, *operands), operands))
+        results = run(*operands)
+        end = _clock(0, start, *results)
+        # The first row of moments is a count, which would outweigh all else.
+        checked = [out[1:] if r.combine == "moments" else out for r, out in zip(problem.results, results)]
+        return [start, end], [_digest(out, end) for out in checked if out.dtype in FLOAT_TYPES]
+
+    try:
+        return [_GpuTrial(plan, _compile(timed, x64=problem.dtype == np.float64, tune=plan.backend == "xla"))]
+    except jax.errors.JaxRuntimeError as error:
+        logger.info("%s: %s does not compile: %s", problem, plan, error)
         return []
-    workspace = max(plan.workspace for plan in built)
-    _check_memory(inner, workspace)
-
-    def timed(*operands: Array) -> Any:
-        results = [jax.ShapeDtypeStruct((4,), np.uint32), *route.buffers(inner)]
-        attributes = {"graph": route.graph(inner), "delay": np.int64(_HEAD_START_NS)}
-        clocks, out, *_ = native.call("cudnn_trial", results, operands, attributes, workspace)
-        return [clocks], _digest(out), []
-
-    names = [np.frombuffer(plan.engine.encode().ljust(_NAME_BYTES, b"\0"), np.uint8) for plan in built]
-    run = _compile(inner, timed, names[0], *inner.operands)
-    return [_GpuTrial(plan, functools.partial(run, name, *operands)) for plan, name in zip(built, names)]
 
 
-def of_plans(problem: Problem, plans: Sequence[Plan]) -> list[Trial]:
-    """Whole plans, already built, with their rewrites and epilogues. Each costs a compilation."""
+def _heat(problem: SizedPass, plans: Sequence[Plan]) -> list[Trial]:
+    inner, backend = plans[0].problems(problem)[-1], BACKENDS[plans[0].backend]
+    call = plans[0].inner(problem)
+    workspace = max(plan.workspace for plan in plans)
+    _check_memory(inner, workspace + backend.scratch_bytes(*call))
+    stopwatch = backend.stopwatch(*call, workspace, _HEAD_START_NS)
+    if stopwatch is None:
+        runners = {plan: backend.runner(*call, plan.configuration, plan.workspace) for plan in plans}
+        return [trial for plan, run in runners.items() for trial in _between_clocks(inner, plan, run)]
 
-    def executable(plan: Plan) -> Any:
+    def timed(name: Array) -> Any:
+        clocks, out = stopwatch(name, *_noise(inner))
+        return [clocks], [_digest(out)]
+
+    names = [np.frombuffer(plan.configuration.encode().ljust(_NAME_BYTES, b"\0"), np.uint8) for plan in plans]
+    run = _compile(timed, names[0], x64=inner.dtype == np.float64)
+    return [_GpuTrial(plan, functools.partial(run, name)) for plan, name in zip(plans, names)]
+
+
+def alone(problem: SizedPass, build: Build, plans: Sequence[Plan]) -> list[Trial]:
+    """The back ends' calls without rewrites or separate epilogues, so XLA has no kernel to compile."""
+    heats: dict[Plan, list[Plan]] = {}
+    with hardware.threads(_THREADS) as pool:
+        for plan in filter(None, pool.map(build, plans)):
+            heats.setdefault(plan.heat, []).append(plan)
+        return list(itertools.chain(*pool.map(functools.partial(_heat, problem), heats.values())))
+
+
+def whole(problem: SizedPass, plans: Sequence[Plan]) -> list[Trial]:
+    """Plans that are already built, with their rewrites and epilogues."""
+
+    def prepare(plan: Plan) -> list[Trial]:
         _check_memory(problem, plan.workspace + plan.copied_bytes(problem))
-        try:
-            timed = functools.partial(_between_clocks, route_of(plan, problem).run)
-            return _compile(problem, timed, *problem.operands, tune=plan.route == "xla")
-        except jax.errors.JaxRuntimeError as error:
-            logger.info("%s: %s does not compile: %s", problem, plan, error)
-            return None
+        return _between_clocks(problem, plan, plan.runner(problem))
 
-    with concurrent.futures.ThreadPoolExecutor(BATCH) as pool:
-        runs = list(pool.map(executable, plans))
-    operands = _random_operands(problem)
-    return [_GpuTrial(plan, functools.partial(run, *operands)) for plan, run in zip(plans, runs) if run]
+    with hardware.threads(_THREADS) as pool:
+        return list(itertools.chain(*pool.map(prepare, plans)))

@@ -190,7 +190,7 @@ def test_float32_with_a_large_mean_is_as_accurate_as_the_two_calls(gram_route):
 def test_the_mean_up_to_which_the_gram_route_is_accurate(dtype, gram_route, monkeypatch):
     """The limits in docs/batch-norm.md."""
     # At the sizes that take this route, the shift is added in cuDNN's epilogue, before any rounding.
-    monkeypatch.setattr("jax_cudnn_conv._tuning.candidates._WORTH_COMPILING_BYTES", 0)
+    monkeypatch.setattr("jax_cudnn_conv._tuning.conv_candidates._WORTH_COMPILING_BYTES", 0)
     *within, (extreme, _) = errors_at(dtype, [0, 10, 30, 1000], 1)
     for together, apart in within:
         assert together <= 2 * apart

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 from support.planning import make_problem, random_operands
 
-from jax_cudnn_conv._backends.cudnn import cudnn_taps
+from jax_cudnn_conv._backends.cudnn import taps
 from jax_cudnn_conv._passes.activations import Activation
 from jax_cudnn_conv._passes.conv import Epilogue
+from jax_cudnn_conv._rewrites.channels import MergeGroups, RepeatChannels
 from jax_cudnn_conv._rewrites.pixel_blocks import PixelBlocks
-from jax_cudnn_conv._rewrites.rewrites import MergeGroups, RepeatChannels
 from jax_cudnn_conv._rewrites.unfold import Unfold
 from jax_cudnn_conv._tuning import forms
-from jax_cudnn_conv._tuning.plan import Plan, route_of
+from jax_cudnn_conv._tuning.plan import Plan
 
 SHAPES = {
     "stem": {"size": (12, 16), "kernel": 7, "stride": 2, "padding": (3, 3), "channels": (3, 4)},
@@ -31,8 +31,8 @@ SHAPES = {
 
 def assert_plans_match(problem, plans):
     operands = random_operands(problem)
-    routes = [route_of(plan, problem) for plan in plans]
-    (want,), results = jax.jit(lambda *a: (problem.pass_.twin(*a), [r.run(*a) for r in routes]))(*operands)
+    runners = [plan.runner(problem) for plan in plans]
+    (want,), results = jax.jit(lambda *a: (problem.pass_.twin(*a), [run(*a) for run in runners]))(*operands)
     for plan, (got,) in zip(plans, results):
         np.testing.assert_allclose(got, want, rtol=1e-11, atol=1e-11, err_msg=str(plan))
 
@@ -69,10 +69,8 @@ def test_each_taps_product_shifts_into_place(x64, shape):
     problem = make_problem("fprop", dtype="float64", **SHAPES[shape] | {"stride": 1})
     x, w = random_operands(problem)
     products = x.reshape(-1, x.shape[-1]) @ w.reshape(-1, *w.shape[-2:])
-    assert products.shape == cudnn_taps.buffers(problem)[0].shape
-    np.testing.assert_allclose(
-        cudnn_taps.shifted_sum(problem, products), problem.pass_.twin(x, w)[0], atol=1e-11
-    )
+    assert products.shape == taps.TapProducts().buffers(problem)[0].shape
+    np.testing.assert_allclose(taps.shifted_sum(problem, products), problem.pass_.twin(x, w)[0], atol=1e-11)
 
 
 def test_pixel_blocks_take_an_epilogue_along(x64):
@@ -83,8 +81,8 @@ def test_pixel_blocks_take_an_epilogue_along(x64):
 
 def test_a_stem_is_rewritten_for_tensor_cores():
     problem = make_problem("fprop", (96, 96), 7, stride=2, padding=(3, 3), channels=(3, 64), batch=64)
-    assert not forms.is_aligned(problem)
-    assert forms.is_aligned(Plan("cudnn", forms.ranked(problem)[0]).problems(problem)[-1])
+    assert not problem.is_aligned
+    assert Plan("cudnn", forms.ranked(problem)[0]).problems(problem)[-1].is_aligned
 
 
 def test_members_of_a_vmap_never_share_a_group():

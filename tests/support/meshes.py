@@ -20,13 +20,13 @@ def cpu_by_default():
 @pytest.fixture
 def batches_run(monkeypatch):
     """The batch size of each pass lowered. XLA can split a twin unaided, so its HLO alone proves nothing."""
-    seen, route = [], dispatch.route
+    seen, decide = [], dispatch.decide
 
     def record(step, platform, *operands):
         seen.append(operands[0].shape[0])
-        return route(step, platform, *operands)
+        return decide(step, platform, *operands)
 
-    monkeypatch.setattr(dispatch, "route", record)
+    monkeypatch.setattr(dispatch, "decide", record)
     return seen
 
 

@@ -9,113 +9,40 @@ import re
 import jax
 import numpy as np
 import pytest
+from support.machine import FLOAT32, H100
 from support.planning import make_problem
 
 import jax_cudnn_conv as jcc
-from jax_cudnn_conv._backends import native
-from jax_cudnn_conv._backends.cudnn import cudnn_graph, errata
+from jax_cudnn_conv._backends import hardware, native
+from jax_cudnn_conv._backends.cudnn import errata
 from jax_cudnn_conv._passes.activations import Activation
 from jax_cudnn_conv._passes.conv import Epilogue
 from jax_cudnn_conv._rewrites.pixel_blocks import PixelBlocks
 from jax_cudnn_conv._rewrites.unfold import Unfold
-from jax_cudnn_conv._tuning import cache, choice, trials
-from jax_cudnn_conv._tuning.plan import CUDNN_ROUTES, Plan
+from jax_cudnn_conv._tuning import cache
+from jax_cudnn_conv._tuning.plan import Plan
 
-H100 = native.Gpu("H100", 90, 132, 91900)
 STEM = {"op": "fprop", "size": (96, 96), "kernel": 7, "stride": 2, "padding": (3, 3), "channels": (3, 64)}
-FLOAT32 = {
-    "op": "wgrad",
-    "size": (64, 64),
-    "kernel": 3,
-    "channels": (128, 128),
-    "batch": 64,
-    "dtype": "float32",
-}
+WRONG_RANK = '{"name": "pixel_blocks", "inputs": %s, "outputs": %s}'
 RELU = Epilogue(bias=True, activation=Activation("relu"))
 
 
-class Machine:
-    """Each engine is (workspace, seconds, numerical note), in the heuristic's order."""
-
-    def __init__(self, folder):
-        self.folder, self.gpu, self.timed, self.memory_is_short = folder, H100, [], False
-        self.forgotten = set()
-        self.engines = {
-            "eng1_k2=0": (2**24, 3e-4, "nondeterministic"),
-            "eng2": (2**22, 1e-4, "tensor_core"),
-            "eng3": (2**10, 1e-5, "down_convert_inputs"),
-            "eng4": (0, 9e-4, None),
-        }
-        self.seconds = lambda plan: self.engines[plan.engine][1] if plan.engine else 1e-3
-
-    def list_engines(self, graph):
-        allowed = [
-            cudnn_graph.Engine(name)
-            for name, (_, _, note) in self.engines.items()
-            if f"forbid {note}\n" not in graph and f"block {name[3]}\n" not in graph
-        ]
-        if not allowed:
-            raise jcc.UnsupportedError("cuDNN has no engine: none today")
-        return allowed
-
-    def build(self, graph, engine, limit):
-        if self.engines[engine][0] > limit:
-            raise jcc.UnsupportedError("too large a workspace")
-        return self.engines[engine][0]
-
-    def trials(self, plans):
-        if self.memory_is_short:
-            raise trials.MemoryShortError
-        machine = self
-
-        @dataclasses.dataclass
-        class Trial:
-            plan: Plan
-
-            def digest(self):
-                machine.timed.append(self.plan)
-                return np.ones(4)
-
-            def seconds(self):
-                return machine.seconds(self.plan)
-
-        return [Trial(plan) for plan in plans if plan]
-
-    def choose(self, shape=FLOAT32, **options):
-        """As a new process would."""
-        choice.choose.cache_clear()
-        self.timed.clear()
-        return choice.choose(make_problem(**({"cache_dir": self.folder} | shape | options)))
-
-
-@pytest.fixture
-def machine(monkeypatch, tmp_path):
-    machine = Machine(tmp_path / "plans")
-    monkeypatch.setattr(native, "gpu", lambda: machine.gpu)
-    monkeypatch.setattr(cudnn_graph, "engines", machine.list_engines)
-    monkeypatch.setattr(cudnn_graph, "build", machine.build)
-    monkeypatch.setattr(cudnn_graph, "build_ahead", lambda *_: None)
-    monkeypatch.setattr(cudnn_graph, "forget", lambda _, engine: machine.forgotten.add(engine))
-    monkeypatch.setattr(trials, "of_engines", lambda _, build, plans: machine.trials(map(build, plans)))
-    monkeypatch.setattr(trials, "of_plans", lambda _, plans: machine.trials(plans))
-    yield machine
-    choice.choose.cache_clear()
-
-
 def test_the_heuristic_times_nothing(machine):
-    assert machine.choose(search="heuristic").plan == Plan("cudnn", engine="eng1_k2=0", workspace=2**24)
+    assert machine.choose(search="heuristic").plan == Plan(
+        "cudnn", configuration="eng1_k2=0", workspace=2**24
+    )
     assert not machine.timed
 
 
 def test_auto_times_a_few_and_exhaustive_times_xla_too(machine, caplog):
     caplog.set_level(logging.INFO, "jax_cudnn_conv")
-    assert machine.choose().plan.engine == "eng2"
+    assert machine.choose().plan.configuration == "eng2"
     assert "Tuned wgrad" in caplog.text
     few = set(machine.timed)
-    machine.seconds = lambda plan: 1e-6 if plan.route == "xla" else 1e-4
+    machine.seconds = lambda plan: 1e-6 if plan.backend == "xla" else 1e-4
     assert machine.choose(search="exhaustive").plan == Plan("xla")
     assert few < set(machine.timed)
-    assert "eng3" not in {plan.engine for plan in machine.timed}
+    assert "eng3" not in {plan.configuration for plan in machine.timed}
 
 
 TINY = {"size": (12, 12), "batch": 1, "channels": (64, 64)}
@@ -127,54 +54,45 @@ def test_auto_leaves_tiny_problems_and_large_matrix_products_untimed(machine, ch
     assert not machine.timed
 
 
-def test_an_engine_that_is_slow_to_build_is_remembered_even_untimed(machine, monkeypatch):
-    monkeypatch.setattr(
-        cudnn_graph, "engines", lambda graph: [cudnn_graph.Engine("eng2", compiled_at_runtime=True)]
-    )
-    first, second = (machine.choose(FLOAT32, op="fprop", epilogue=RELU, batch=4) for _ in range(2))
-    assert first.plan == second.plan == Plan("cudnn", engine="eng2", workspace=2**22)
-    assert (first.reason, second.reason) == ("by rule", "by rule, from the cache")
-
-
 def test_only_the_winners_plan_stays_built(machine):
-    assert machine.choose().plan.engine == "eng2"
-    assert machine.forgotten == {"eng1_k2=0", "eng4"}
+    assert machine.choose().plan.configuration == "eng2"
+    assert machine.forgotten == {"eng1_k2=0"}
 
 
 def test_a_kernel_larger_than_the_data_is_tried_unfolded(machine):
-    machine.seconds = lambda plan: 1e-5 if plan.route == "cudnn_matmul" else 1e-4
+    machine.seconds = lambda plan: 1e-5 if plan.backend == "cudnn_matmul" else 1e-4
     shape = {"op": "dgrad", "size": (7, 7), "kernel": 3, "channels": (128, 128)}
-    assert machine.choose(shape, batch=1).plan.rewrites == (Unfold(),)
-    assert machine.choose(shape, batch=256).plan.route == "cudnn"
+    assert machine.choose(shape, batch=1).plan.form == (Unfold(),)
+    assert machine.choose(shape, batch=256).plan.backend == "cudnn"
 
 
 def test_such_an_fprop_is_tried_tap_by_tap_within_the_workspace_limit(machine):
-    machine.seconds = lambda plan: 1e-5 if plan.route == "cudnn_taps" else 1e-4
+    machine.seconds = lambda plan: 1e-5 if plan.backend == "cudnn_taps" else 1e-4
     shape = {"op": "fprop", "size": (7, 7), "kernel": 3, "channels": (256, 256), "batch": 1}
-    assert machine.choose(shape).plan.route == "cudnn_taps"
+    assert machine.choose(shape).plan.backend == "cudnn_taps"
     assert machine.choose(shape).reason == "timed, from the cache"
-    assert machine.choose(shape, workspace_limit_mb=0.1).plan.route == "cudnn"
+    assert machine.choose(shape, workspace_limit_mb=0.1).plan.backend == "cudnn"
 
 
 def test_rewrites_are_candidates(machine):
-    machine.seconds = lambda plan: 1e-5 if plan.rewrites else 1e-4
-    assert isinstance(machine.choose(STEM, batch=64).plan.rewrites[0], PixelBlocks)
+    machine.seconds = lambda plan: 1e-5 if plan.form else 1e-4
+    assert isinstance(machine.choose(STEM, batch=64).plan.form[0], PixelBlocks)
 
 
 def test_a_large_stride_is_tried_as_space_to_depth_though_the_model_prefers_none(machine):
     machine.choose(
         op="fprop", size=(128, 128), kernel=32, stride=16, padding=(8, 8), channels=(32, 128), batch=1
     )
-    assert machine.timed[0].rewrites == ()
-    assert (PixelBlocks((16, 16), (1, 1)),) in {plan.rewrites for plan in machine.timed}
+    assert machine.timed[0].form == ()
+    assert (PixelBlocks((16, 16), (1, 1)),) in {plan.form for plan in machine.timed}
 
 
 @pytest.mark.parametrize(("kernel", "engines"), [(11, {"eng2", "eng4"}), (12, {"eng4"})])
-def test_a_large_kernel_is_never_timed_on_engines_that_compile(machine, monkeypatch, kernel, engines):
-    listed = [cudnn_graph.Engine("eng2", compiled_at_runtime=True), cudnn_graph.Engine("eng4")]
-    monkeypatch.setattr(cudnn_graph, "engines", lambda graph: listed)
+def test_a_large_kernel_is_never_timed_on_engines_that_compile(machine, kernel, engines):
+    machine.engines = {name: machine.engines[name] for name in ("eng2", "eng4")}
+    machine.compiled_at_runtime = {"eng2"}
     machine.choose(kernel=kernel, batch=2, search="exhaustive", implementation="cudnn")
-    assert {plan.engine for plan in machine.timed} == engines
+    assert {plan.configuration for plan in machine.timed} == engines
 
 
 @pytest.mark.parametrize("fused", [True, False])
@@ -186,44 +104,47 @@ def test_an_epilogue_is_fused_only_if_that_is_faster(machine, fused):
 @pytest.mark.parametrize("search", ["heuristic", "auto"])
 @pytest.mark.parametrize(("limit", "engine"), [(4, "eng2"), (3.9, "eng4"), (0, "eng4")])
 def test_no_plan_exceeds_the_workspace_limit(machine, search, limit, engine):
-    assert machine.choose(search=search, workspace_limit_mb=limit).plan.engine == engine
+    assert machine.choose(search=search, workspace_limit_mb=limit).plan.configuration == engine
 
 
 def test_no_timing_and_no_cache_decides_a_deterministic_plan(machine):
-    machine.seconds = lambda plan: 1e-5 if plan.engine == "eng4" else 1e-3
-    assert machine.choose().plan.engine == "eng4"
-    assert machine.choose(deterministic=True).plan.engine == "eng2"
+    machine.seconds = lambda plan: 1e-5 if plan.configuration == "eng4" else 1e-3
+    assert machine.choose().plan.configuration == "eng4"
+    assert machine.choose(deterministic=True).plan.configuration == "eng2"
     assert not machine.timed
 
 
 def test_the_processes_of_a_job_do_not_time(machine, monkeypatch):
     machine.choose()
     monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
-    assert machine.choose().plan.engine == "eng1_k2=0"
+    assert machine.choose().plan.configuration == "eng1_k2=0"
     assert not machine.timed
 
 
 def test_tensor_cores_follow_the_precision(machine):
-    assert machine.choose().plan.engine == "eng2"
-    assert machine.choose(precision="highest").plan.engine != "eng2"
-    assert machine.choose(dtype="bfloat16", precision="highest", search="exhaustive").plan.engine == "eng2"
+    assert machine.choose().plan.configuration == "eng2"
+    assert machine.choose(precision="highest").plan.configuration != "eng2"
+    assert (
+        machine.choose(dtype="bfloat16", precision="highest", search="exhaustive").plan.configuration
+        == "eng2"
+    )
 
 
 def test_a_1x1_convolution_is_a_matrix_product_unless_that_could_use_tf32_unasked(machine):
-    assert machine.choose(kernel=1, search="heuristic").plan.route == "cudnn_matmul"
-    assert machine.choose(kernel=1, search="heuristic", precision="highest").plan.route == "cudnn"
+    assert machine.choose(kernel=1, search="heuristic").plan.backend == "cudnn_matmul"
+    assert machine.choose(kernel=1, search="heuristic", precision="highest").plan.backend == "cudnn"
 
 
 def test_blocked_engines_are_never_used(machine):
-    assert machine.choose(blocked_engines=["eng2", 1]).plan.engine == "eng4"
+    assert machine.choose(blocked_engines=["eng2", 1]).plan.configuration == "eng4"
 
 
 def test_short_memory_falls_back_to_the_heuristic_and_is_not_remembered(machine, caplog):
     machine.memory_is_short = True
-    assert machine.choose().plan.engine == "eng1_k2=0"
+    assert machine.choose().plan.configuration == "eng1_k2=0"
     assert "memory is short" in caplog.text
     machine.memory_is_short = False
-    assert machine.choose().plan.engine == "eng2"
+    assert machine.choose().plan.configuration == "eng2"
 
 
 def test_without_an_engine_the_default_falls_back_and_cudnn_raises(machine, caplog):
@@ -271,7 +192,9 @@ def test_an_entry_of_format_1_opens(machine):
     plan = {"route": "cudnn", "rewrites": rewrites, "fused": True, "engine": "eng4", "workspace": 0}
     entry = {"format": 1, "key": key, "plan": plan, "microseconds": 12.5}
     (machine.folder / "3b5500fff4692c053ed0cccb548351b2.json").write_text(json.dumps(entry))
-    assert machine.choose(STEM, batch=64).plan == Plan("cudnn", (PixelBlocks((2, 8), (1, 4)),), engine="eng4")
+    assert machine.choose(STEM, batch=64).plan == Plan(
+        "cudnn", (PixelBlocks((2, 8), (1, 4)),), configuration="eng4"
+    )
 
 
 def test_format_1_names_every_route_and_rewrite():
@@ -280,7 +203,6 @@ def test_format_1_names_every_route_and_rewrite():
     for route in ("cudnn", "cudnn_matmul", "cudnn_taps"):
         stored = {"route": route, "rewrites": rewrites, "fused": True, "engine": "eng0", "workspace": 0}
         assert Plan.from_json(stored).to_json() == stored
-        assert route in CUDNN_ROUTES
 
 
 @pytest.mark.parametrize(
@@ -289,7 +211,12 @@ def test_format_1_names_every_route_and_rewrite():
         lambda text: text[:40],
         lambda text: "",
         lambda text: "[]",
-        lambda text: text.replace('"format": 1', '"format": 99'),
+        lambda text: "[" * 100_000,
+        lambda text: text.replace('"rewrites": []', '"rewrites": [' + WRONG_RANK % ([2], [2]) + "]"),
+        lambda text: text.replace(
+            '"rewrites": []', '"rewrites": [' + WRONG_RANK % ([1, 1, 2], [1, 1, 2]) + "]"
+        ),
+        lambda text: text.replace('"format": 2', '"format": 99'),
         lambda text: text.replace('"route": "cudnn"', '"route": "magic"'),
         lambda text: text.replace('"rewrites": []', '"rewrites": [{"name": "magic"}]'),
         lambda text: re.sub(r'"workspace": \d+', '"workspace": -1', text),
@@ -299,7 +226,7 @@ def test_a_damaged_entry_costs_a_warning_and_is_replaced(machine, caplog, damage
     machine.choose()
     (path,) = machine.folder.iterdir()
     path.write_text(damage(path.read_text()))
-    assert machine.choose().plan.engine == "eng2"
+    assert machine.choose().plan.configuration == "eng2"
     assert "damaged" in caplog.text
     machine.choose()
     assert not machine.timed
@@ -307,17 +234,17 @@ def test_a_damaged_entry_costs_a_warning_and_is_replaced(machine, caplog, damage
 
 def test_an_unwritable_cache_costs_one_warning(machine, caplog):
     machine.folder.write_text("a file, where the folder should be")
-    assert [machine.choose(batch=n).plan.engine for n in (32, 33)] == ["eng2", "eng2"]
+    assert [machine.choose(batch=n).plan.configuration for n in (32, 33)] == ["eng2", "eng2"]
     assert caplog.text.count("Cannot write the tuning cache") == len(caplog.records) == 1
 
 
 def test_readers_never_see_half_an_entry(machine, caplog):
     problem = make_problem(**FLOAT32, cache_dir=machine.folder)
-    plans = [Plan("cudnn", engine="eng2" * n) for n in range(1, 200)]
+    plans = [Plan("cudnn", configuration="eng2" * n) for n in range(1, 200)]
 
     def write_then_read(plan):
-        cache.store(problem, H100, plan, 1.0)
-        return cache.load(problem, H100)
+        cache.store(problem, H100, cache.Entry(plan, 1.0, frozenset()))
+        return cache.load(problem, H100).plan
 
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         assert set(pool.map(write_then_read, plans)) <= set(plans)
@@ -344,13 +271,12 @@ def test_errata_are_scoped_by_version_and_architecture():
 @pytest.mark.parametrize("versions", [(91900, 12090, 90), (91002, 13000, 90), (91900, 13000, 70)])
 def test_an_unsupported_installation_gets_one_clear_message(versions):
     with pytest.raises(jcc.UnsupportedError, match=r"needs CUDA 13, cuDNN 9\.12\.0.*jax\[cuda13\]"):
-        native.check_versions(*versions)
+        hardware.check_versions(*versions)
 
 
 def test_a_missing_extension_on_a_gpu_is_loud(monkeypatch):
     monkeypatch.setattr(native, "_extension", ImportError("no module named _ext"))
-    monkeypatch.setattr(native, "cuda_device", object)
-    monkeypatch.setattr(native, "gpu", native.gpu.__wrapped__)
+    monkeypatch.setattr(hardware, "cuda_device", object)
     traced = jax.jit(jcc.conv).trace(np.ones((1, 9, 8), np.float32), np.ones((2, 8, 8), np.float32))
     with pytest.raises(jcc.UnsupportedError, match=r"no compiled extension.*checkout hides"):
         traced.lower(lowering_platforms=("cuda",))

@@ -14,7 +14,7 @@ from jax_cudnn_conv._passes.conv import Epilogue
 from jax_cudnn_conv._rewrites.unfold import Unfold
 from jax_cudnn_conv._tuning import choice, forms, shortlist, trials
 from jax_cudnn_conv._tuning.candidates import Candidates
-from jax_cudnn_conv._tuning.plan import Plan, route_of
+from jax_cudnn_conv._tuning.plan import Plan
 
 pytestmark = pytest.mark.gpu
 SAME = {"size": (14, 16), "kernel": 3, "padding": (1, 1), "channels": (64, 64)}
@@ -31,7 +31,7 @@ TIMED = {
 
 def assert_right(problem, plan, operands=None):
     operands = operands or random_operands(problem)
-    got = jax.jit(route_of(plan, problem).run)(*operands)
+    got = jax.jit(plan.runner(problem))(*operands)
     with jax.default_device(jax.devices("cpu")[0]):
         want = jax.jit(problem.pass_.twin)(*(operand.astype(np.float32) for operand in operands))
     for ours, exact in zip(
@@ -52,7 +52,9 @@ def fused_plans(problem):
     """One for each kind of engine that auto would time."""
     candidates = Candidates(problem)
     plans = [plan for plan in shortlisted(candidates, Plan("xla", fused=False)) if plan.fused]
-    kinds = {(plan.route, plan.rewrites, plan.engine.partition("_")[0]): plan for plan in reversed(plans)}
+    kinds = {
+        (plan.backend, plan.form, plan.configuration.partition("_")[0]): plan for plan in reversed(plans)
+    }
     built = list(filter(None, map(candidates.built, kinds.values())))
     assert built
     return built
@@ -88,7 +90,7 @@ def test_statistics_from_cudnns_epilogue():
 def test_rewrites_on_cudnn(op, shape):
     problem = make_problem(op, **(SAME | shape), search="exhaustive", implementation="cudnn")
     candidates = Candidates(problem)
-    first_of_form = {plan.rewrites: plan for plan in reversed(shortlisted(candidates))}
+    first_of_form = {plan.form: plan for plan in reversed(shortlisted(candidates))}
     rewritten = [form for form in forms.ranked(problem) if form and form in first_of_form][:3]
     assert rewritten
     for form in rewritten:
@@ -101,7 +103,7 @@ def test_matrix_products(op):
     candidates = Candidates(problem)
     assert_right(
         problem,
-        candidates.built(next(p for p in shortlisted(candidates) if p.route == "cudnn_matmul")),
+        candidates.built(next(p for p in shortlisted(candidates) if p.backend == "cudnn_matmul")),
     )
 
 
@@ -109,8 +111,8 @@ def test_matrix_products(op):
 def test_unfolded_on_cudnn(op):
     problem = make_problem(op, (5, 6), 3, padding=(1, 1), channels=(256, 240))
     candidates = Candidates(problem)
-    plan = next(plan for plan in shortlisted(candidates) if plan.rewrites == (Unfold(),))
-    assert plan.route == "cudnn_matmul"
+    plan = next(plan for plan in shortlisted(candidates) if plan.form == (Unfold(),))
+    assert plan.backend == "cudnn_matmul"
     assert op != "wgrad" or plan == shortlisted(candidates)[0]
     assert_right(problem, candidates.built(plan))
 
@@ -120,7 +122,7 @@ def test_tap_by_tap_on_cudnn(dtype):
     problem = make_problem("fprop", (5, 6), 3, padding=(1, 2), channels=(256, 240), dtype=dtype)
     candidates = Candidates(problem)
     assert_right(
-        problem, candidates.built(next(p for p in shortlisted(candidates) if p.route == "cudnn_taps"))
+        problem, candidates.built(next(p for p in shortlisted(candidates) if p.backend == "cudnn_taps"))
     )
 
 
@@ -146,19 +148,21 @@ def test_a_search_finds_a_right_plan_and_remembers_it(search, tmp_path, caplog):
     assert reason == "timed"
     assert "rejected" not in caplog.text
     assert_right(problem, plan)
-    choice.choose.cache_clear()
+    choice.forget_choices()
     assert choice.choose(problem) == (plan, "timed, from the cache")
 
 
 def test_a_plan_whose_engine_is_gone_gets_a_substitute():
     problem = make_problem("fprop", **SAME)
-    assert_right(problem, dataclasses.replace(choice.choose(problem).plan, engine="eng9999", workspace=2**24))
+    assert_right(
+        problem, dataclasses.replace(choice.choose(problem).plan, configuration="eng9999", workspace=2**24)
+    )
 
 
 def test_a_failure_in_cudnn_is_an_exception():
     problem = make_problem("fprop", **SAME, blocked_engines=range(200))
     with pytest.raises(jax.errors.JaxRuntimeError, match="cuDNN could not build any engine"):
-        jax.block_until_ready(jax.jit(route_of(Plan("cudnn"), problem).run)(*random_operands(problem)))
+        jax.block_until_ready(jax.jit(Plan("cudnn").runner(problem))(*random_operands(problem)))
 
 
 def test_a_workspace_limit_of_zero():

@@ -11,9 +11,8 @@ from ..._passes.depthwise_backward import DepthwiseBackward
 from ..._passes.geometry import Axis
 from ..._passes.problem import Problem
 from .. import native
-from ..protocol import Route
 from . import sliding
-from .tiling import Tiling, ceil_div, parts_within
+from .tiling import Route, Tiling, ceil_div, parts_within
 
 _ACCESS_BYTES = 8
 _MOST_LANES = 64

@@ -9,8 +9,7 @@ from jax import Array
 from ..._passes.activations import IDENTITY
 from ..._passes.base import Pass
 from .. import native
-from ..protocol import Route
-from .tiling import Tiling, ceil_div, parts_within
+from .tiling import Route, Tiling, ceil_div, parts_within
 
 _ACCESS_BYTES = 16
 _MOST_LANES = 32

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..._base.errors import UnsupportedError
 from ..._passes.activations import NAMES, Activation
-from .. import native
+from .. import hardware
 
 BLOCK_THREADS = 256
 RESIDENT_BLOCKS = 2  # Per core, as the kernels' launch bounds have it.
@@ -17,6 +17,13 @@ _SECTOR_BYTES = 32
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+class Route(NamedTuple):
+    name: str
+    run: Any
+    engine: str
+    workspace: int
 
 
 class Tiling(NamedTuple):
@@ -47,7 +54,7 @@ class Tiling(NamedTuple):
 
     def blocks_in(self, waves: float) -> int:
         """The blocks along the rows that fill the GPU this many times over."""
-        gpu = native.gpu()
+        gpu = hardware.gpu()
         resident = (gpu.cores if gpu else _CORES_WITHOUT_A_DEVICE) * RESIDENT_BLOCKS
         return min(
             MOST_BLOCKS, max(1, int(waves * resident) // ceil_div(self.columns // self.width, self.lanes))

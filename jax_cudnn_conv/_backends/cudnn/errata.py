@@ -7,7 +7,7 @@ import numpy as np
 
 from ..._base.errors import UnsupportedError
 from ..._passes.problem import Problem
-from ..native import Gpu, version_text
+from ..hardware import Gpu, version_text
 
 
 @dataclasses.dataclass(frozen=True)

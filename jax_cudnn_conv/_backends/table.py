@@ -1,0 +1,40 @@
+"""Every back end, by its name in the tuning cache."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from .._passes.base import Pass
+from . import cuda
+from .cudnn.conv import Convolution
+from .cudnn.matmul import Product
+from .cudnn.norm import WholeNorm
+from .cudnn.taps import TapProducts
+from .protocol import Backend, Runner
+
+
+class OwnKernels(Backend):
+    name = route = "cuda"
+    configurations = staticmethod(cuda.configurations)
+    workspace = staticmethod(cuda.workspace)
+    runner = staticmethod(cuda.runner)
+
+
+class Xla(Backend):
+    """Compiles a pass's twin."""
+
+    name = route = "xla"
+
+    def configurations(self, pass_: Pass, operands: Sequence[Any]) -> list[str]:
+        return [""]
+
+    def workspace(self, pass_: Pass, operands: Sequence[Any], configuration: str, limit: int) -> int:
+        return 0
+
+    def runner(self, pass_: Pass, operands: Sequence[Any], configuration: str, workspace: int) -> Runner:
+        return pass_.twin
+
+
+BACKENDS: dict[str, Backend] = {
+    backend.name: backend
+    for backend in (Convolution(), Product(), TapProducts(), WholeNorm(), OwnKernels(), Xla())
+}

@@ -1,0 +1,51 @@
+"""A rough model of a plan's time, which ranks forms and tells a good result from a bad one."""
+
+from .._passes.conv import ROLES
+from .._passes.problem import Problem, SizedPass
+from .._rewrites.table import Form
+from .plan import Plan
+
+# An H100's. On a slower GPU more results look bad, which costs tuning time but no speed.
+_BYTES_PER_SECOND = 2.7e12
+_FLOPS_BY_ITEMSIZE = {2: 5e14, 4: 2e14, 8: 3e13}
+_LAUNCH_SECONDS = 3e-6
+FULL_TILE = 64  # Fewer channels than this leave part of a tensor-core tile idle.
+_UNALIGNED_SLOWDOWN = 3
+
+
+def streaming(problem: SizedPass) -> float:
+    """Seconds to read each operand and write each result once."""
+    return problem.traffic / _BYTES_PER_SECOND
+
+
+def launch_seconds(form: Form) -> float:
+    return (1 + len(form)) * _LAUNCH_SECONDS
+
+
+def output_bytes(problem: Problem) -> int:
+    return problem.bytes(ROLES[problem.op][2])
+
+
+def overhead(problem: Problem, plan: Plan) -> float:
+    """Seconds for all that a plan does outside its back end's call."""
+    moved, launches = 2 * plan.copied_bytes(problem), len(plan.form)
+    # The kernel's reordering, which joins any rewrite's copy.
+    if plan.backend == "cudnn" and not plan.form:
+        moved, launches = 2 * problem.bytes("w"), 1
+    if (epilogue := problem.pass_.epilogue) and not plan.fused:
+        moved += output_bytes(problem) * (2 + epilogue.residual - epilogue.moments)
+        launches += 1
+    return moved / _BYTES_PER_SECOND + launches * _LAUNCH_SECONDS
+
+
+def estimate(problem: Problem, form: Form = ()) -> float:
+    """Seconds on cuDNN, without any epilogue, to within a small factor."""
+    plan = Plan("cudnn", form, fused=False)
+    inner = plan.problems(problem)[-1]
+    ins, outs = inner.group_channels
+    reduced, produced = (outs, ins) if inner.op == "dgrad" else (ins, outs)
+    idle = max(1, FULL_TILE / produced) * max(1, FULL_TILE / 2 / reduced)
+    flops = _FLOPS_BY_ITEMSIZE[8 if inner.exact else inner.dtype.itemsize]
+    seconds = max(inner.flops * idle / flops, inner.bytes() / _BYTES_PER_SECOND)
+    copying = 2 * plan.copied_bytes(problem) / _BYTES_PER_SECOND + launch_seconds(form)
+    return seconds * (1 if inner.is_aligned else _UNALIGNED_SLOWDOWN) + copying
