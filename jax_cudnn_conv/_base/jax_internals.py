@@ -27,6 +27,7 @@ _BatchTrace = _internal("jax._src.interpreters.batching:BatchTrace")
 _BatchTracer = _internal("jax._src.interpreters.batching:BatchTracer")
 _batch_jaxpr = _internal("jax._src.interpreters.batching:batch_jaxpr2")
 _JitContext = _internal("jax._src.sharding_impls:ShardingContext")
+_StagingTrace = _internal("jax._src.interpreters.partial_eval:DynamicJaxprTrace")
 _internal("jax._src.interpreters.batching:BatchTracer.val")
 _internal("jax._src.core:Trace._weakref")
 _internal("jax._src.core:Trace.requires_low")
@@ -73,3 +74,11 @@ def maps_a_numpy_array(value: Any) -> bool:
     while isinstance(value, _BatchTracer):
         value = value.val
     return isinstance(value, np.ndarray)
+
+
+def is_staging() -> bool:
+    """Whether operations are being recorded, as under `jit`, and not run as they come."""
+    with core.take_current_trace() as trace:
+        while trace is not None and not isinstance(trace, _StagingTrace):
+            trace = getattr(trace, "parent_trace", None)
+        return trace is not None

@@ -1,0 +1,33 @@
+"""What the tests of `accelerate(model)` share."""
+
+from unittest import mock
+
+import jax
+
+import jax_cudnn_conv as jcc
+from jax_cudnn_conv._accelerate.models import calls
+from support.programs import random
+
+X = random(2, 6, 6, 8)
+
+
+def operations(f, *args):
+    return {row.operation for row in jcc.explain(f, *args).rows}
+
+
+def is_fused(f, *args):
+    """Whether a norm of `f` runs as this package's passes. Rerouting alone gives only convolutions."""
+    with mock.patch.object(calls, "fuse", wraps=calls.fuse) as spy:
+        return bool(operations(lambda *args: f(*args), *args)) and spy.called
+
+
+def filled(shapes):
+    """Random positive weights, without compiling an initialiser."""
+    return jax.tree.map(lambda leaf: abs(random(*leaf.shape)) / 8, shapes)
+
+
+def assert_second_call_compiles_nothing(call, caplog):
+    call()
+    with jax.log_compiles():
+        call()
+    assert "Compiling" not in caplog.text
