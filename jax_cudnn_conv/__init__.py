@@ -5,7 +5,7 @@ from types import ModuleType
 
 from ._accelerate.fuse import fuse
 from ._accelerate.general import conv_general_dilated
-from ._accelerate.reroute import reroute as accelerate
+from ._accelerate.models import accelerate
 from ._api.batch_norm import batch_norm
 from ._api.conv import conv, conv_backward_data, conv_backward_filter, conv_transpose
 from ._api.conv_batch_norm import conv_batch_norm

@@ -21,11 +21,11 @@ def convolve(lhs: Array, rhs: Array, **params: Any) -> Array:
     result, _ = conv_general_dilated_p.abstract_eval(*operands, **params)  # Raises lax's own errors.
     if any(0 in tensor.shape for tensor in (*operands, result)):
         return conv_general_dilated_p.bind(lhs, rhs, **params)
-    if obstacle := _obstacle(*operands, result):
+    window = LaxWindow(**{field.name: _plain(params[field.name]) for field in dataclasses.fields(LaxWindow)})
+    if obstacle := _obstacle(*operands, result, window):
         if (forced := current_options().implementation) not in (None, "xla"):
             raise UnsupportedError(f'implementation="{forced}" has no convolution {obstacle}')
         return conv_general_dilated_p.bind(lhs, rhs, **params)
-    window = LaxWindow(**{field.name: _plain(params[field.name]) for field in dataclasses.fields(LaxWindow)})
     # lax has already applied jax.default_matmul_precision. Its convolutions ignore a dot algorithm.
     precision = params["precision"] if type(params["precision"]) is tuple else lax.Precision.DEFAULT
     # The `enable_x64` block that made a float64 may have ended by the time that its jaxpr is rerouted.
@@ -33,7 +33,7 @@ def convolve(lhs: Array, rhs: Array, **params: Any) -> Array:
         return _native(lhs, rhs, window, result, precision)
 
 
-def _obstacle(lhs: ShapedArray, rhs: ShapedArray, result: ShapedArray) -> str | None:
+def _obstacle(lhs: ShapedArray, rhs: ShapedArray, result: ShapedArray, window: LaxWindow) -> str | None:
     """Why lax has to run this convolution, if it does."""
     if not 3 <= lhs.ndim <= 5:
         return f"in {lhs.ndim - 2} spatial dimensions"
@@ -45,6 +45,8 @@ def _obstacle(lhs: ShapedArray, rhs: ShapedArray, result: ShapedArray) -> str | 
         return f"from {lhs.dtype} to {result.dtype}"
     if any(jax.export.is_symbolic_dim(size) for size in (*lhs.shape, *rhs.shape)):
         return "of symbolic shapes"
+    if window.is_absurd_over(lhs.shape, rhs.shape):
+        return "with strides, padding or dilation this large"
     if result.sharding.spec.unreduced:
         return "with an unreduced result"
     return None
@@ -54,7 +56,9 @@ def _plain(value: Any) -> Any:
     """Python integers in tuples, where lax also lets NumPy's and lists through."""
     if isinstance(value, lax.ConvDimensionNumbers):
         return lax.ConvDimensionNumbers(*map(_plain, value))
-    return tuple(map(_plain, value)) if isinstance(value, tuple | list) else int(value)
+    if isinstance(value, tuple | list):
+        return tuple(map(_plain, value))
+    return value if jax.export.is_symbolic_dim(value) else int(value)
 
 
 # Jitted, so that an eager call does not write out each change of layout.

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jax import Array, P, lax
 
 from .._api.conv import linear_pass
+from .._api.conv_arguments import is_absurd
 from .._passes.geometry import Axis, Geometry, Padding, Shape
 
 # A kernel with no more taps than this may be larger than the feature map that it slides over.
@@ -35,6 +36,15 @@ class LaxWindow:
     dimension_numbers: lax.ConvDimensionNumbers
     feature_group_count: int
     batch_group_count: int
+
+    def is_absurd_over(self, lhs: Shape, rhs: Shape) -> bool:
+        """lax never writes out its padding, or the zeros between dilated values, but a pass may have to."""
+        (_, inputs, *of_lhs), (outputs, _, *of_rhs), _ = self.dimension_numbers
+        given = tuple(lhs[axis] for axis in of_lhs)
+        dilated = tuple((size - 1) * step + 1 for size, step in zip(given, self.lhs_dilation))
+        kernel = tuple(rhs[axis] for axis in of_rhs)
+        geometry = Geometry(dilated, kernel, self.window_strides, self.padding, self.rhs_dilation)
+        return is_absurd(geometry, given, min(lhs[inputs], rhs[outputs]))
 
 
 @dataclasses.dataclass(frozen=True)

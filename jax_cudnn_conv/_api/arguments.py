@@ -1,5 +1,6 @@
 """Checks of the public functions' arguments. Each gives a clean value, or an error that names the cause."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ PaddingLike = str | int | Sequence[int | Sequence[int]]
 
 # Values of jax.default_matmul_precision that name an algorithm, and that promise about float32's accuracy.
 _EXACT_ALGORITHMS = ("F32_F32_F32", "F64_F64_F64", "_X3", "_X6", "_X9")
+_SYNONYMS = {"swish": "silu", "hard_silu": "hard_swish"}
 
 
 def array(name: str, value: Any) -> Array:
@@ -126,25 +128,37 @@ def precision(value: Any) -> lax.Precision:
     return max(parsed, key=lambda level: level.value)
 
 
-def activation(value: ActivationLike, alpha: Any) -> tuple[Activation, Callable[[Array], Array]]:
-    """The part to fuse, and the part to apply afterwards. At least one is the identity."""
-    after: Callable[[Array], Array] = IDENTITY
+def _activation_name(value: Any) -> str | None:
+    """None for a function that cannot be fused."""
     if value is None:
-        name = "identity"
-    elif isinstance(value, str):
-        name = value.lower()
+        return "identity"
+    if isinstance(value, str):
+        name = _SYNONYMS.get(value.lower(), value.lower())
         if name not in NAMES:
             raise ValueError(
                 f"activation must be one of {', '.join(NAMES)}, a function or None, got {value!r}"
             )
-    elif callable(value):
-        name = next((name for name in NAMES if value is getattr(jax.nn, name, None)), "")
-        if not name:
-            name, after = "identity", value
-    else:
+        return name
+    if not callable(value):
         raise TypeError(f"activation must be a name, a function or None, got {value!r}")
-    if alpha is None:
-        return Activation(name, DEFAULT_ALPHA.get(name, 0.0)), after
-    if name not in DEFAULT_ALPHA:
+    called = value.func if isinstance(value, functools.partial) else value
+    # The likes of jnp.float32 are classes too, but calling one gives an array.
+    if isinstance(called, type) and not isinstance(called, type(jnp.float32)):
+        raise TypeError(
+            f"activation must be a name, a function or None, got the class {called.__name__}: "
+            "pass an instance of it"
+        )
+    return next((name for name in NAMES if value is getattr(jax.nn, name, None)), None)
+
+
+def activation(value: ActivationLike, alpha: Any) -> tuple[Activation, Callable[[Array], Array]]:
+    """The part to fuse, and the part to apply afterwards. At least one is the identity."""
+    name = _activation_name(value)
+    if alpha is not None and name not in DEFAULT_ALPHA:
         raise ValueError(f"alpha={alpha!r} needs activation 'leaky_relu' or 'elu', got {value!r}")
-    return Activation(name, number("alpha", alpha)), after
+    if name is None:
+        assert callable(value)
+        return IDENTITY, value
+    return Activation(
+        name, DEFAULT_ALPHA.get(name, 0.0) if alpha is None else number("alpha", alpha)
+    ), IDENTITY

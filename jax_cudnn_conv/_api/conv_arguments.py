@@ -1,13 +1,54 @@
 """From a caller's layout and arguments to a channels-last problem."""
 
+import contextlib
 import dataclasses
+import math
+from collections.abc import Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from .._passes.geometry import Axis, Geometry, Shape
 from . import arguments
+
+# Sizes and steps are 32-bit numbers in cuDNN and in our kernels.
+_LONGEST = 2**31 - 1
+# More than any device holds, and far enough below 2**63 that XLA, which aborts on an overflow, can count
+# the bytes of a batch of such samples.
+_LARGEST_SAMPLE = 2**38
+
+
+def is_absurd(geometry: Geometry, given: Shape, channels: int) -> bool:
+    """Whether a window's arguments make something that nothing can hold of an array of size `given`."""
+    padded = [axis.size + max(axis.before, 0) + max(axis.after, 0) for axis in geometry.axes]
+    if any(map(jax.export.is_symbolic_dim, (*padded, channels))):
+        return False
+    steps = [abs(n) for axis in geometry.axes for n in (axis.stride, axis.dilation, axis.before, axis.after)]
+    added = [after - before for after, before in zip(padded, given)]
+    added_values = (math.prod(padded) - math.prod(given)) * channels
+    return max(*steps, *added) > _LONGEST or added_values > _LARGEST_SAMPLE
+
+
+def check_size(geometry: Geometry, given: Shape, channels: int) -> None:
+    if is_absurd(geometry, given, channels):
+        raise ValueError(
+            f"strides {geometry.strides}, padding {geometry.padding} and dilation {geometry.dilation} between "
+            f"the spatial sizes {geometry.input_size} and {geometry.output_size} are too large: each must "
+            "be below 2**31, and they may add less than 2**31 to a dimension and 2**38 values to a sample"
+        )
+
+
+@contextlib.contextmanager
+def _naming_symbolic_sizes() -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.InconclusiveDimensionOperation as error:
+        raise ValueError(
+            "a symbolic spatial size leaves the padding or the result's size undecided: fix the size, or "
+            "give it a lower bound and the padding as integers. The batch may be symbolic."
+        ) from error
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,6 +125,8 @@ class Window:
             raise ValueError(f"groups must divide the kernel's {kernel_shape[-1]} channels, got {groups}")
         strides = arguments.integers("strides", strides, rank, 1)
         dilation = arguments.integers("dilation", dilation, rank, 1)
+        if max(*strides, *dilation) > _LONGEST:
+            raise ValueError(f"strides {strides} or dilation {dilation} too large: each must be below 2**31")
         return cls(kernel_shape, strides, arguments.padding(padding, rank), dilation, groups)
 
     @property
@@ -103,8 +146,10 @@ class Window:
             )
         return Geometry(size, self.kernel_shape[:-2], self.strides, pairs, self.dilation, self.groups)
 
+    @_naming_symbolic_sizes()
     def forward(self, name: str, size: Shape) -> Geometry:
         geometry = self.over(size)
+        check_size(geometry, size, self.input_channels + self.kernel_shape[-1])
         if 0 in geometry.output_size:
             raise ValueError(
                 f"{name} has spatial size {size}, which with padding {geometry.padding} is smaller than the "
@@ -112,6 +157,7 @@ class Window:
             )
         return geometry
 
+    @_naming_symbolic_sizes()
     def transposed(self, size: Shape, output_padding: Any, output_shape: Any) -> Geometry:
         """The geometry of the convolution whose output has `size`."""
         extra = arguments.integers("output_padding", output_padding, len(size), 0)
@@ -128,14 +174,16 @@ class Window:
                     f"output_shape must be a spatial size that conv maps to x's, {size}, "
                     f"but {geometry.input_size} maps to {geometry.output_size}"
                 )
+            check_size(geometry, size, self.input_channels)
             return geometry
         unpadded = self.over(tuple(n * stride for n, stride in zip(size, self.strides)))
         axes = [self._lengthened(axis, n, more) for axis, n, more in zip(unpadded.axes, size, extra)]
         geometry = Geometry.of(axes, self.groups)
-        if min(geometry.input_size) < 1:
+        if any(n < 1 for n in geometry.input_size):
             raise ValueError(
                 f"padding {self.padding} leaves an output of size {geometry.input_size}; use less"
             )
+        check_size(geometry, size, self.input_channels)
         return geometry
 
     def _lengthened(self, axis: Axis, output: int, extra: int) -> Axis:

@@ -43,9 +43,8 @@ class Options:
         return int(min(self.workspace_limit_mb * 2**20, 2**62))
 
 
-def _choice(*choices: str | None) -> Callable[[Any], str | None]:
-    by_name = {str(choice).lower(): choice for choice in choices}
-    return lambda value: by_name[str(value).strip().lower()]
+def _choice(*choices: str) -> Callable[[Any], str]:
+    return lambda value: choices[choices.index(str(value).strip().lower())]
 
 
 def _flag(value: Any) -> bool:
@@ -68,11 +67,11 @@ def _engine_ids(value: Any) -> tuple[int, ...]:
 
 
 def _folder(value: Any) -> Path | None:
-    return None if value is None or str(value).lower() == "none" else Path(value).expanduser().absolute()
+    return Path(value).expanduser().absolute()
 
 
 _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
-    "implementation": (_choice(None, "cudnn", "cuda", "xla"), "None, 'cudnn', 'cuda' or 'xla'"),
+    "implementation": (_choice("cudnn", "cuda", "xla"), "None, 'cudnn', 'cuda' or 'xla'"),
     "search": (_choice("heuristic", "auto", "exhaustive"), "'heuristic', 'auto' or 'exhaustive'"),
     "deterministic": (_flag, "true or false"),
     "workspace_limit_mb": (_megabytes, "a number of MiB, 0 or more"),
@@ -88,10 +87,15 @@ _overrides = jax.make_user_context(())
 def _parse(name: str, value: Any, source: str | None = None) -> Any:
     if name not in _PARSERS:
         raise TypeError(f"unknown option {name!r}; the options are {', '.join(_PARSERS)}")
+    text = str(value).strip().lower()
+    if name == "cache_dir" and text == "none":
+        return None
+    if text in ("", "none"):
+        return getattr(Options(), name)
     parser, expected = _PARSERS[name]
     try:
         return parser(value)
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, OverflowError, RuntimeError, TypeError, ValueError):
         raise ValueError(f"{source or name} must be {expected}, got {value!r}") from None
 
 
@@ -114,7 +118,8 @@ def current_options(implementation: str | None = None) -> Options:
 def options(**changes: Any) -> Iterator[None]:
     """Sets options for the calls traced inside a `with` block, on this thread.
 
-    An option that is not named keeps its value. Each is also read from `JAX_CUDNN_CONV_<NAME>`.
+    An option that is not named keeps its value. An empty string gives an option's default, and so does
+    None, except for `cache_dir`. Each option is also read from `JAX_CUDNN_CONV_<NAME>`.
 
     Args:
         implementation: None (the fastest), "cudnn", "cuda" or "xla".

@@ -97,7 +97,13 @@ def test_gradients_reach_the_leaves(transform):
 def test_can_be_called_as_a_function(caplog):
     plain = eqx.nn.Conv2d(8, 4, 3, key=KEY)
     fast, expected = jcc.accelerate(plain), plain(X[0])
-    for f in fast, jax.jit(fast), jax.jit(fast), functools.partial(fast), jcc.accelerate(eqx.filter_jit(plain)):
+    for f in (
+        fast,
+        jax.jit(fast),
+        jax.jit(fast),
+        functools.partial(fast),
+        jcc.accelerate(eqx.filter_jit(plain)),
+    ):
         assert_trees_close(f(X[0]), expected)
     assert_second_call_compiles_nothing(lambda: jax.vmap(fast)(X), caplog)
 

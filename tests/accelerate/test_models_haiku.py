@@ -48,7 +48,9 @@ def test_without_state_and_without_a_key():
 
 @pytest.mark.parametrize("transform", [hk.multi_transform, hk.multi_transform_with_state])
 def test_several_functions(transform):
-    plain = transform(lambda: (with_group_norm, {"same": with_group_norm, "negated": lambda x: -with_group_norm(x)}))
+    plain = transform(
+        lambda: (with_group_norm, {"same": with_group_norm, "negated": lambda x: -with_group_norm(x)})
+    )
     fast = jcc.accelerate(plain)
     variables = filled(jax.eval_shape(fast.init, KEY, X))
     variables = variables if isinstance(variables, tuple) else (variables,)
@@ -69,7 +71,9 @@ def test_resnet_is_fused():
         lambda x: hk.nets.ResNet(
             (1, 1, 1, 1), 10, channels_per_group=(16, 32, 32, 32), initial_conv_config={"output_channels": 8}
         )(x, is_training=True),
-        pytest.param(lambda x: hk.nets.MobileNetV1(num_classes=10)(x, is_training=True), marks=pytest.mark.gpu),
+        pytest.param(
+            lambda x: hk.nets.MobileNetV1(num_classes=10)(x, is_training=True), marks=pytest.mark.gpu
+        ),
     ],
     ids=["ResNet", "MobileNetV1"],
 )

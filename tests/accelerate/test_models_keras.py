@@ -24,7 +24,9 @@ def kernel(shape, dtype=None):
 
 def block(initializer=kernel):
     return [
-        layers.Conv2D(8, 3, padding="same", use_bias=False, kernel_initializer=initializer, kernel_regularizer="l2"),
+        layers.Conv2D(
+            8, 3, padding="same", use_bias=False, kernel_initializer=initializer, kernel_regularizer="l2"
+        ),
         layers.BatchNormalization(momentum=0.5),
         layers.ReLU(),
         layers.MaxPooling2D(),
@@ -65,7 +67,9 @@ def nested(wrap):
 
 def stateless(model):
     """The call in training mode as a pure function, and its arguments but for the input."""
-    variables = [[v.value for v in group] for group in (model.trainable_variables, model.non_trainable_variables)]
+    variables = [
+        [v.value for v in group] for group in (model.trainable_variables, model.non_trainable_variables)
+    ]
     return lambda *args: model.stateless_call(*args, training=True, return_losses=True), *variables
 
 
@@ -85,7 +89,10 @@ def test_fit_follows_the_plain_model(make):
 
 
 def test_as_a_layer_of_another_model():
-    (fast, *variables), (plain, *_) = stateless(nested(jcc.accelerate)), stateless(nested(lambda model: model))
+    (fast, *variables), (plain, *_) = (
+        stateless(nested(jcc.accelerate)),
+        stateless(nested(lambda model: model)),
+    )
     assert is_fused(fast, *variables, X)
     assert_trees_close(jax.jit(fast)(*variables, X), jax.jit(plain)(*variables, X))
 
@@ -105,7 +112,9 @@ def test_shares_the_weights_and_nothing_that_compile_makes():
 
 def test_eager_call_updates_the_statistics_once(caplog):
     plain, fast = functional(), jcc.accelerate(functional())
-    assert_trees_close(*((model(X, training=True), model.losses, model.get_weights()) for model in (fast, plain)))
+    assert_trees_close(
+        *((model(X, training=True), model.losses, model.get_weights()) for model in (fast, plain))
+    )
     assert_second_call_compiles_nothing(lambda: fast(X), caplog)
 
 

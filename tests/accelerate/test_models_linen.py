@@ -65,7 +65,12 @@ def variables_of(model, *args):
 def training(model, *args, **keywords):
     def loss(params, variables):
         y, state = model.apply(
-            variables | {"params": params}, X, *args, rngs={"dropout": KEY}, mutable=["batch_stats", "seen"], **keywords
+            variables | {"params": params},
+            X,
+            *args,
+            rngs={"dropout": KEY},
+            mutable=["batch_stats", "seen"],
+            **keywords,
         )
         return jnp.sum(jnp.sin(y)), (y, state)
 
@@ -174,7 +179,12 @@ def test_is_the_same_kind_of_object():
     assert isinstance(fast, nn.Dense) and type(model) is nn.Dense and repr(fast) == repr(model)
     assert jcc.accelerate(fast) is fast and fast == jcc.accelerate(model) and fast != model
     assert hash(fast) == hash(jcc.accelerate(model))
-    for other in pickle.loads(pickle.dumps(fast)), copy.deepcopy(fast), fast.clone(), dataclasses.replace(fast):
+    for other in (
+        pickle.loads(pickle.dumps(fast)),
+        copy.deepcopy(fast),
+        fast.clone(),
+        dataclasses.replace(fast),
+    ):
         assert type(other) is type(fast) and (other.features, other.name) == (3, "head")
 
 

@@ -143,6 +143,10 @@ class Scale(nnx.Module, pytree=False):
 def test_is_the_same_kind_of_object():
     fast = jcc.accelerate(Scale())
     assert isinstance(fast, Scale) and jcc.accelerate(fast) is fast and jax.tree.leaves(fast) == [fast]
-    for other in pickle.loads(pickle.dumps(fast)), copy.deepcopy(fast), nnx.merge(*nnx.split(fast), copy=True):
+    for other in (
+        pickle.loads(pickle.dumps(fast)),
+        copy.deepcopy(fast),
+        nnx.merge(*nnx.split(fast), copy=True),
+    ):
         assert type(other) is type(fast) and other.factors[0] is not fast.factors[0]
         assert_trees_close(state_of(other), state_of(Scale()))

@@ -41,6 +41,24 @@ def test_environment_variables_as_people_type_them(monkeypatch, name, text, valu
     assert getattr(current_options(), name) == value
 
 
+@pytest.mark.parametrize("nothing", [None, "", " ", "None"])
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [
+        ("implementation", "xla"),
+        ("search", "exhaustive"),
+        ("deterministic", True),
+        ("workspace_limit_mb", 1),
+        ("blocked_engines", 5),
+        ("cache_dir", "plans"),
+    ],
+)
+def test_no_value_means_the_default(name, other, nothing):
+    no_cache = name == "cache_dir" and str(nothing) == "None"
+    with jcc.options(**{name: other}), jcc.options(**{name: nothing}):
+        assert getattr(current_options(), name) == (None if no_cache else getattr(Options(), name))
+
+
 def test_a_block_beats_the_environment_and_a_call_beats_both(monkeypatch):
     monkeypatch.setenv("JAX_CUDNN_CONV_IMPLEMENTATION", "cudnn")
     with jcc.options(implementation=None):
@@ -52,11 +70,12 @@ def test_a_block_beats_the_environment_and_a_call_beats_both(monkeypatch):
     "bad",
     [
         {"implementation": "triton"},
-        {"search": None},
+        {"search": "quick"},
         {"deterministic": "perhaps"},
         {"workspace_limit_mb": -1},
         {"workspace_limit_mb": float("nan")},
         {"blocked_engines": ["fast"]},
+        {"cache_dir": "~nobody-by-this-name/plans"},
         {"cache_dir": 3},
     ],
 )

@@ -36,7 +36,9 @@ def accelerate(model: Model) -> Model:
         if any(isinstance(model, getattr(sys.modules.get(module), name, ())) for name in classes):
             return importlib.import_module(f"{__name__}.{file}").accelerate(model)
     if not callable(model):
-        raise TypeError(f"accelerate needs a function, a model or another callable, got {type(model).__name__}")
+        raise TypeError(
+            f"accelerate needs a function, a model or another callable, got {type(model).__name__}"
+        )
     if isinstance(model, type):
         warnings.warn(
             f"accelerate was given the class {model.__name__}, so nothing is accelerated. "

@@ -35,5 +35,7 @@ def _with_copied_states(arguments: Any) -> Any:
     def is_state(node: Any) -> bool:
         return isinstance(node, eqx.nn.State)
 
-    copied = jax.tree.map(lambda node: copy.copy(node) if is_state(node) else node, arguments, is_leaf=is_state)
+    copied = jax.tree.map(
+        lambda node: copy.copy(node) if is_state(node) else node, arguments, is_leaf=is_state
+    )
     return calls.ordered_like(arguments, copied)

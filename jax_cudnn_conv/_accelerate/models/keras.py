@@ -122,5 +122,7 @@ def _take_losses(layer: Any) -> list[Any]:
 def _take_new_tracers(layer: Any, before: dict[str, Any]) -> dict[str, Any]:
     """A layer may keep an intermediate array as an attribute, for `compute_loss` to read."""
     attributes = vars(layer)
-    names = [name for name, value in attributes.items() if calls.is_traced(value) and value is not before.get(name)]
+    names = [
+        name for name, value in attributes.items() if calls.is_traced(value) and value is not before.get(name)
+    ]
     return {name: attributes.pop(name) for name in names}

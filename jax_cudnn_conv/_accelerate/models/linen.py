@@ -59,7 +59,9 @@ def _fuse_method(method: Callable[..., Any], module: Any, args: Any, kwargs: Any
 def _fuse_scopes(function: Callable[..., Any]) -> Callable[..., Any]:
     """`fused` as a transformation of Flax's core, with every collection and every random stream."""
 
-    def packed(make_scopes: Any, variables_of: Any, variables: Any, rngs: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def packed(
+        make_scopes: Any, variables_of: Any, variables: Any, rngs: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
         def compute() -> Any:
             scopes = make_scopes(variables, rngs)
             return function(scopes, *args, **kwargs), variables_of(scopes)

@@ -1,0 +1,1 @@
+"""What `python -m jax_cudnn_conv` runs: the public functions against definitions in NumPy."""
