@@ -27,29 +27,29 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
 endif()
 enable_language(CUDA)
 
-nanobind_add_module(_ext STABLE_ABI NOMINSIZE
-  cpp/kernels/depthwise_data.cu
-  cpp/kernels/depthwise_filter.cu
-  cpp/kernels/norm_backward.cu
-  cpp/kernels/norm_forward.cu
-  cpp/kernels/sliding_backward.cu
-  cpp/kernels/sliding_data.cu
-  cpp/kernels/sliding_filter.cu
-  cpp/kernels/trial.cu
-  cpp/cudnn/graph.cc
-  cpp/cudnn/plans.cc
-  cpp/handlers/cudnn_calls.cc
-  cpp/handlers/kernel_calls.cc
-  cpp/bindings.cc)
-set_target_properties(_ext PROPERTIES CXX_STANDARD 17 CUDA_STANDARD 17
-  CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
-target_include_directories(_ext PRIVATE cpp)
+file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS cpp/kernels/*/*.cu)
+add_library(kernels STATIC ${KERNEL_SOURCES})
+set_target_properties(kernels PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static
+  CUDA_VISIBILITY_PRESET hidden POSITION_INDEPENDENT_CODE ON)
+target_include_directories(kernels PUBLIC cpp)
+target_compile_options(kernels PUBLIC $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+
+set(KERNEL_SWEEP "" CACHE PATH "If set, the folder in which to build the program for compute-sanitizer")
+if(KERNEL_SWEEP)
+  add_executable(kernel_sweep tests/kernel_sweep.cu)
+  set_target_properties(kernel_sweep PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static
+    RUNTIME_OUTPUT_DIRECTORY "${KERNEL_SWEEP}")
+  target_link_libraries(kernel_sweep PRIVATE kernels)
+endif()
+
+file(GLOB HOST_SOURCES CONFIGURE_DEPENDS cpp/cudnn/*.cc cpp/handlers/*.cc)
+nanobind_add_module(_ext STABLE_ABI NOMINSIZE ${HOST_SOURCES} cpp/bindings.cc)
+set_target_properties(_ext PROPERTIES CXX_STANDARD 17 CUDA_RUNTIME_LIBRARY Static)
 target_include_directories(_ext SYSTEM PRIVATE
   "${CUDA_ROOT}/include" "${CUDNN_INCLUDE}" "${FRONTEND_INCLUDE}" "${XLA_INCLUDE}")
 # No cuDNN is linked: the extension adopts the one that JAX loads.
 target_compile_definitions(_ext PRIVATE NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING CUDNN_FRONTEND_SKIP_JSON_LIB)
-target_compile_options(_ext PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
 # Building graphs is not hot, and the frontend compiles much faster at -O1.
 set_source_files_properties(cpp/cudnn/graph.cc PROPERTIES COMPILE_OPTIONS -O1)
-target_link_libraries(_ext PRIVATE ${CMAKE_DL_LIBS})
+target_link_libraries(_ext PRIVATE kernels ${CMAKE_DL_LIBS})
 install(TARGETS _ext LIBRARY DESTINATION jax_cudnn_conv)

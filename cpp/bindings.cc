@@ -1,11 +1,13 @@
-// What Python sees: the handlers as capsules, and queries about cuDNN and its plans.
+// What Python sees: the handlers as capsules, and queries about our kernels and cuDNN's plans.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "cudnn/plans.h"
+#include "handlers/call.h"
 #include "handlers/handlers.h"
 
 namespace nb = nanobind;
@@ -33,6 +35,37 @@ NB_MODULE(_ext, module) {
     type["type_info"] = nb::capsule(jcc::HeldPlansInfo());
     return type;
   });
+
+  module.def("activations", [] {
+    return std::vector<std::string>(std::begin(jcc::kActivationNames), std::end(jcc::kActivationNames));
+  });
+
+  module.def("kernels", [] {
+    std::map<std::string, std::vector<std::string>> configurations;
+    for (const jcc::Kernel& kernel : jcc::AllKernels())
+      configurations[kernel.name].push_back(kernel.configuration);
+    return configurations;
+  });
+
+  // Returns the workspace's bytes. Raises ValueError beyond the kernel's limits, and RuntimeError for a
+  // fault.
+  module.def("check_call",
+             [](const std::string& name, const std::string& configuration,
+                const std::vector<std::tuple<std::string, std::string, jcc::Shape>>& types,
+                const std::map<std::string, std::vector<double>>& settings, int64_t workspace_limit) {
+               std::vector<jcc::Array> arrays;
+               for (const auto& [array, type, shape] : types)
+                 arrays.push_back({array, jcc::TypeNamed(type), shape});
+               auto setting = [&](const std::string& key) {
+                 if (!settings.count(key)) throw std::runtime_error("the call lacks its attribute " + key);
+                 return settings.at(key);
+               };
+               jcc::Call call(std::move(arrays), setting, workspace_limit);
+               jcc::Prepare(name, configuration, call);
+               return call.WorkspaceTaken();
+             });
+
+  module.def("tensor_bytes", &jcc::TensorBytes);
 
   module.def("cudnn_library", [] {
     const jcc::Library& library = jcc::AdoptCudnn();

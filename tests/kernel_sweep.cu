@@ -6,9 +6,11 @@
 #include <random>
 #include <vector>
 
-#include "kernels/depthwise.h"
-#include "kernels/norm.h"
-#include "kernels/trial.h"
+#include "kernels/conv/gram_backward.h"
+#include "kernels/depthwise/depthwise.h"
+#include "kernels/norm/norm.h"
+#include "kernels/pool/pool.h"
+#include "kernels/trial/trial.h"
 
 using namespace jcc;
 
@@ -34,43 +36,77 @@ void Finish(cudaError_t status) {
   launches++;
 }
 
+Activation RandomActivation() { return {ActivationKind(Between(0, std::size(kActivationNames) - 1)), .3}; }
+
 void LaunchNorm(DType type, int itemsize, int channels) {
   enum { kNoMask, kMaskPerRow, kMaskPerElement };
-  const int mask = Between(kNoMask, kMaskPerElement), wide = kNormAccessBytes / itemsize;
-  const int accumulator = type == DType::kF64 ? 8 : 4;
-  int pixels_per_row = 1;
-  while (mask == kNoMask && channels * pixels_per_row % wide) pixels_per_row++;
+  const int mask = Between(kNoMask, kMaskPerElement), accumulator = ItemSize(AccumulatorType(type));
   NormArgs args{type};
   args.channels = channels;
-  args.columns = channels * pixels_per_row;
-  args.rows = Between(1, 700);
-  const int width = args.columns % wide || mask == kMaskPerElement ? 1 : wide, vectors = args.columns / width;
-  args.tiling = {width, vectors <= 32 ? vectors : Between(11, 32), Between(1, 9)};
+  args.samples = Between(0, 1) ? 1 : Between(2, 5);
+  args.per_sample = Between(0, 1);
+  args.mask_per_row = mask == kMaskPerRow;
+  DivideNorm(args, Between(1, 200) << Between(0, 3), mask != kNoMask, Between(1, 12));
   args.inplace = Between(0, 3) == 0;
-  args.activation = {ActivationKind(Between(0, 6)), .3};
-  const size_t elements = args.rows * args.columns;
+  args.activation = RandomActivation();
+  const size_t rows = args.samples * args.rows, elements = rows * args.columns;
+  auto per_channel = [&](int count, bool per_sample) {
+    return Allocate(count * (per_sample ? args.samples : 1) * channels * accumulator);
+  };
+  auto reduce = [&](auto launch, int fields) {
+    args.reduced = per_channel(fields, true);
+    args.workspace = Allocate(args.tiling.blocks * args.PartBytes(fields));
+    Finish(launch(0, args));
+  };
   args.x = Allocate(elements * itemsize);
   args.dy = Allocate(elements * itemsize);
-  args.vectors = Allocate(5 * channels * accumulator);
-  args.sums = Allocate(2 * channels * accumulator);
+  args.vectors = per_channel(kVectorRows, args.per_sample);
+  args.correction = per_channel(kCorrectionRows, args.per_sample);
   args.residual = Between(0, 1) ? Allocate(elements * itemsize) : nullptr;
-  args.mask_per_row = mask == kMaskPerRow;
-  args.mask = mask ? static_cast<bool*>(Allocate(args.mask_per_row ? args.rows : elements)) : nullptr;
-  args.reduced = Allocate(3 * channels * accumulator);
-  args.workspace = Allocate(3 * args.tiling.blocks * args.columns * accumulator);
-  Finish(NormStatistics(0, args));
-  args.out = args.inplace ? const_cast<void*>(args.x) : Allocate(elements * itemsize);
-  Finish(NormApply(0, args));
-  Finish(NormBackwardApply(0, args));
+  args.mask = mask ? static_cast<bool*>(Allocate(args.mask_per_row ? rows : elements)) : nullptr;
+  reduce(NormStatistics, kMomentFields);
+  reduce(GateSqueeze, 1);
+  reduce(GateBackwardReduce, kGateSums);
   args.out = args.residual ? Allocate(elements * itemsize) : nullptr;
-  args.reduced = Allocate(2 * channels * accumulator);
-  args.workspace = Allocate(2 * args.tiling.blocks * args.columns * accumulator);
-  Finish(NormBackwardReduce(0, args));
+  reduce(NormBackwardReduce, kNormSums);
+  args.out = args.inplace ? const_cast<void*>(args.x) : Allocate(elements * itemsize);
+  args.gate = Between(0, 1) ? per_channel(1, true) : nullptr;
+  Finish(NormApply(0, args));
+  if (args.gate) args.gate = per_channel(2, true);
+  Finish(NormBackwardApply(0, args));
+}
+
+void LaunchPools(DType type, int itemsize, int channels) {
+  PoolArgs args{type};
+  args.batch = Between(1, 3);
+  args.channels = channels;
+  size_t inputs = args.batch, outputs = inputs;
+  for (WindowAxis& axis : args.axes) {
+    axis = {Between(1, 9), 0, Between(1, 5), Between(1, 4), Between(0, 3), 1};
+    axis.output = std::max(0, axis.input + axis.before + Between(0, 3) - axis.kernel) / axis.stride + 1;
+    inputs *= axis.input;
+    outputs *= axis.output;
+  }
+  void *x = Allocate(inputs * channels * itemsize), *y = Allocate(outputs * channels * itemsize);
+  args.winners = static_cast<uint8_t*>(Allocate(outputs * channels));
+  args.per_sample = Between(0, 1);
+  const size_t vectors = kVectorRows * (args.per_sample ? args.batch : 1) * channels;
+  args.vectors = Between(0, 1) ? Allocate(vectors * ItemSize(AccumulatorType(type))) : nullptr;
+  args.activation = RandomActivation();
+  args.divides_by_count = Between(0, 1);
+  args.in = x, args.out = y;
+  DividePool(args, outputs, 1);
+  Finish(MaxPool(0, args));
+  Finish(SumPool(0, args));
+  args.in = y, args.out = x;
+  DividePool(args, inputs, 1);
+  Finish(MaxPoolBackward(0, args));
+  Finish(SumPoolBackward(0, args));
 }
 
 // With a `window`, its kernel and stride.
-DepthwiseAxis RandomAxis(bool last, const int* window) {
-  DepthwiseAxis axis;
+WindowAxis RandomAxis(bool last, const int* window) {
+  WindowAxis axis;
   do {
     axis.input = Between(1, last ? 30 : 8);
     axis.kernel = Between(1, last ? (Between(0, 5) ? 9 : 18) : 3);
@@ -96,14 +132,15 @@ void LaunchDepthwise(DType type, int itemsize, int channels, bool sliding) {
   size_t inputs = args.batch * channels, outputs = inputs, weights = channels;
   const int rank = sliding ? 2 : Between(1, 3);
   for (int i = 0; i < 3; i++) {
-    args.axes[i] = i < 3 - rank ? DepthwiseAxis{1, 1, 1, 1, 0, 1} : RandomAxis(i == 2, window);
+    args.axes[i] = i < 3 - rank ? WindowAxis{1, 1, 1, 1, 0, 1} : RandomAxis(i == 2, window);
     inputs *= args.axes[i].input;
     outputs *= args.axes[i].output;
     weights *= args.axes[i].kernel;
   }
   void *x = Allocate(inputs * itemsize), *y = Allocate(outputs * itemsize), *w = Allocate(weights * itemsize);
   auto floats = [](size_t count) { return static_cast<float*>(Allocate(count * sizeof(float))); };
-  args.activation = {ActivationKind(Between(0, 6)), .3};
+  args.activation = RandomActivation();
+  args.scale = Between(0, 1) ? floats(channels) : nullptr;
   args.bias = Between(0, 1) ? floats(channels) : nullptr;
   if (Between(0, 1)) {
     args.moments = floats(3 * channels);
@@ -113,21 +150,37 @@ void LaunchDepthwise(DType type, int itemsize, int channels, bool sliding) {
   args.band_rows = Between(1, 30);
   args.a = x, args.b = w, args.out = y;
   args.residual = residual ? Allocate(outputs * itemsize) : nullptr;
-  Finish((sliding ? SlidingFprop : DepthwiseFprop)(0, args));
+  Finish((sliding ? SlidingFprop : StripsFprop)(0, args));
   if (sliding) args.moments = nullptr;
   args.a = y, args.out = x;
   args.residual = residual ? Allocate(inputs * itemsize) : nullptr;
-  Finish((sliding ? SlidingDgrad : DepthwiseDgrad)(0, args));
+  Finish((sliding ? SlidingDgrad : StripsDgrad)(0, args));
   args.a = x, args.b = y, args.out = w;
   args.parts = Between(1, 12);
   args.workspace = floats(args.parts * weights);
-  Finish((sliding ? SlidingWgrad : DepthwiseWgrad)(0, args));
+  Finish((sliding ? SlidingWgrad : StripsWgrad)(0, args));
   if (!sliding || window[0] > 3 * window[1]) return;
-  const NormBehind norm{Allocate(outputs * itemsize), floats(5 * channels), floats(2 * channels), x,
+  const NormBehind norm{Allocate(outputs * itemsize),
+                        floats(kVectorRows * channels),
+                        floats(kCorrectionRows * channels),
+                        Between(0, 1) ? floats(2 * args.batch * channels) : nullptr,
+                        x,
                         Allocate(weights * itemsize)};
   args.a = y, args.b = w, args.out = Allocate(inputs * itemsize);
   args.workspace = floats(args.tiling.blocks * weights);
   Finish(SlidingBackward(0, args, norm));
+}
+
+void LaunchGram() {
+  GramBackwardArgs args{Between(1, 400), kGramChannelMultiple * Between(1, 36),
+                        kGramChannelMultiple * Between(1, 20)};
+  const size_t ins = args.channels_in, outs = args.channels_out;
+  args.g = Allocate(2 * args.rows * outs);
+  args.x = Allocate(2 * args.rows * ins);
+  args.matrix = Allocate(2 * (outs + 2 * ins) * ins);
+  args.shift = static_cast<float*>(Allocate(4 * ins));
+  args.dx = Allocate(2 * args.rows * ins);
+  Finish(GramBackward(0, args));
 }
 
 void LaunchTrial(DType type, int itemsize) {
@@ -155,6 +208,8 @@ int main(int argc, char** argv) {
       LaunchDepthwise(DType(type), kItemsizes[type], channels, false);
       LaunchDepthwise(DType(type), kItemsizes[type], channels + channels % 2, true);
     }
+    LaunchGram();
+    LaunchPools(DType(type), kItemsizes[type], channels);
     LaunchTrial(DType(type), kItemsizes[type]);
     for (void* memory : allocations) cudaFree(memory);
     allocations.clear();

@@ -38,7 +38,9 @@ const std::map<std::string, fe::PointwiseMode_t> kBinary = {{"add", fe::Pointwis
 const std::map<std::string, fe::PointwiseMode_t> kActivations = {
     {"relu", fe::PointwiseMode_t::RELU_FWD},       {"relu6", fe::PointwiseMode_t::RELU_FWD},
     {"leaky_relu", fe::PointwiseMode_t::RELU_FWD}, {"elu", fe::PointwiseMode_t::ELU_FWD},
-    {"silu", fe::PointwiseMode_t::SWISH_FWD},      {"gelu", fe::PointwiseMode_t::GELU_APPROX_TANH_FWD}};
+    {"silu", fe::PointwiseMode_t::SWISH_FWD},      {"gelu", fe::PointwiseMode_t::GELU_APPROX_TANH_FWD},
+    {"gelu_exact", fe::PointwiseMode_t::GELU_FWD}, {"sigmoid", fe::PointwiseMode_t::SIGMOID_FWD},
+    {"tanh", fe::PointwiseMode_t::TANH_FWD}};
 
 // Reads statements of the form `word arguments`, where a list is its length and then its items. An
 // operation's inputs come first, then its parameters, then its outputs.
@@ -53,6 +55,7 @@ class Reader {
   bool is_product = false;
   std::set<int64_t> blocked_engines;
   std::vector<Tensor> sums;
+  std::vector<int64_t> buffer_bytes;
 
  private:
   template <typename T>
@@ -71,11 +74,18 @@ class Reader {
   // A number above 0 is a buffer, and one below 0 lives only inside the graph.
   void Declare(const Tensor& tensor) {
     const auto number = Next<int64_t>();
-    tensor->set_data_type(kTypes.at(Next<std::string>()));
-    tensor->set_dim(List());
-    tensor->set_stride(List());
-    if (number > 0) tensor->set_uid(number).set_is_virtual(false);
+    const fe::DataType_t type = kTypes.at(Next<std::string>());
+    const std::vector<int64_t> dims = List(), strides = List();
+    tensor->set_data_type(type).set_dim(dims).set_stride(strides);
     tensors_[number] = tensor;
+    if (number < 0) return;
+    tensor->set_uid(number).set_is_virtual(false);
+    int64_t elements = 1;
+    for (size_t i = 0; i < dims.size(); ++i) elements += (dims[i] - 1) * strides.at(i);
+    buffer_bytes.resize(std::max<size_t>(buffer_bytes.size(), number));
+    buffer_bytes.at(number - 1) = elements * (type == fe::DataType_t::DOUBLE  ? 8
+                                              : type == fe::DataType_t::FLOAT ? 4
+                                                                              : 2);
   }
 
   Tensor Input() { return tensors_.at(Next<int64_t>()); }
@@ -187,10 +197,16 @@ cudnnContext* CreateHandle() {
   return handle;
 }
 
+std::vector<int64_t> TensorBytes(const std::string& text) {
+  fe::graph::Graph graph;
+  return Reader(graph, text).buffer_bytes;
+}
+
 struct Graph::State : fe::graph::Graph {
   std::vector<Engine> engines;
   std::vector<int64_t> indices;  // The frontend's, of each of `engines`.
   std::vector<Tensor> sums;
+  std::vector<int64_t> buffer_bytes;
   std::string refusal = "every engine is ruled out by precision, determinism or the blocklist";
   int64_t built = -1, workspace = 0;
 
@@ -236,6 +252,7 @@ Graph::Graph(cudnnContext* handle, const std::string& text, const std::string& o
     : state_(std::make_unique<State>()) {
   const Reader reader(*state_, text);
   state_->sums = reader.sums;
+  state_->buffer_bytes = reader.buffer_bytes;
   if (fe::error_t status = state_->FindEngines(handle, reader, only); status.is_bad()) {
     state_->refusal = status.get_message();
   }
@@ -262,10 +279,16 @@ bool Graph::Build(size_t engine, int64_t workspace_limit) {
   return true;
 }
 
-void Graph::Execute(cudnnContext* handle, cudaStream_t stream, const std::vector<void*>& tensors,
-                    void* workspace) {
+void Graph::Execute(cudnnContext* handle, cudaStream_t stream, const std::vector<Memory>& tensors,
+                    Memory workspace) {
+  const std::vector<int64_t>& sizes = state_->buffer_bytes;
+  auto fits = [](const Memory& tensor, int64_t bytes) { return tensor.bytes == bytes; };
+  if (!std::equal(tensors.begin(), tensors.end(), sizes.begin(), sizes.end(), fits)) {
+    throw std::runtime_error("the call's arrays do not have the sizes of the graph's tensors");
+  }
+  if (workspace.bytes < state_->workspace) throw std::runtime_error("the call's workspace is too small");
   std::unordered_map<int64_t, void*> by_number;
-  for (size_t i = 0; i < tensors.size(); ++i) by_number[i + 1] = tensors[i];
+  for (size_t i = 0; i < tensors.size(); ++i) by_number[i + 1] = tensors[i].data;
   for (const Tensor& sum : state_->sums) {  // An epilogue's reduction adds to its output.
     Check(cudaMemsetAsync(by_number.at(sum->get_uid()), 0, sum->get_volume() * sizeof(float), stream),
           "clear a sum");
@@ -274,7 +297,7 @@ void Graph::Execute(cudnnContext* handle, cudaStream_t stream, const std::vector
     throw std::runtime_error(std::string("cuDNN refused XLA's stream: ") +
                              fe::detail::get_error_string(status));
   }
-  if (fe::error_t status = state_->execute_plan_at_index(handle, by_number, workspace, state_->built);
+  if (fe::error_t status = state_->execute_plan_at_index(handle, by_number, workspace.data, state_->built);
       status.is_bad()) {
     throw std::runtime_error("cuDNN failed: " + status.get_message());
   }

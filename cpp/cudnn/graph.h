@@ -1,4 +1,4 @@
-// cuDNN graphs, from the text that _routes/cudnn_graph.py writes. Nothing in this folder knows JAX or XLA.
+// cuDNN graphs, from the text that _backends/cudnn/graph.py writes. Nothing in this folder knows JAX or XLA.
 // Failures are thrown as std::runtime_error.
 #pragma once
 
@@ -28,6 +28,14 @@ struct Engine {
   bool compiled_at_runtime;
 };
 
+struct Memory {
+  void* data;
+  int64_t bytes;
+};
+
+// The bytes of the tensors that a graph's text numbers 1, 2 and so on. It needs neither cuDNN nor a GPU.
+std::vector<int64_t> TensorBytes(const std::string& text);
+
 class Graph {
  public:
   // Asks cuDNN's heuristic for engines. With none, `Engines` is empty and `Refusal` says why. With a name
@@ -43,8 +51,9 @@ class Graph {
   bool Build(size_t engine, int64_t workspace_limit);
   int64_t Workspace() const;
 
-  // `tensors` are those that the text numbers 1, 2 and so on.
-  void Execute(cudnnContext* handle, cudaStream_t stream, const std::vector<void*>& tensors, void* workspace);
+  // `tensors` are those that the text numbers 1, 2 and so on. It checks their sizes and the workspace's.
+  void Execute(cudnnContext* handle, cudaStream_t stream, const std::vector<Memory>& tensors,
+               Memory workspace);
 
  private:
   struct State;

@@ -102,7 +102,7 @@ void Plan::Build(int64_t workspace_limit) {
                            " within " + std::to_string(workspace_limit) + " bytes: " + graph->Refusal());
 }
 
-void Plan::Execute(cudaStream_t stream, const std::vector<void*>& tensors, void* workspace) {
+void Plan::Execute(cudaStream_t stream, const std::vector<Memory>& tensors, Memory workspace) {
   Handles& handles = HandlesOf(key_.device);
   const std::lock_guard lock(handles.launch_mutex);
   graph_->Execute(handles.launcher, stream, tensors, workspace);

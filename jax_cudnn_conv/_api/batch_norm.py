@@ -7,41 +7,32 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from .._base.options import current_options
-from .._fusion.norm_in_passes import Origin, normalise_in_passes
-from .._fusion.norm_on_cudnn import normalise_on_cudnn
-from .._primitive.sharding import reshard_like
+from .._fusion.chain import Chain, Operands
+from .._fusion.norms import BatchNorm
+from .._fusion.strategies import run_chain
+from .._primitive.sharding import reshard_like, vary_like, varying_axes
 from . import arguments
 from .arguments import ActivationLike
-from .norm_arguments import Norm, Vectors, checked_mask, checked_norm, checked_vectors
+from .norm_arguments import checked_mask, checked_norm, checked_vectors, floored_scale
 
 # y, mean, variance, and how many values each channel had (None with given statistics).
 Normalised = tuple[Array, Array, Array, Array | None]
 
 
-def with_statistics(y: Array, vectors: Vectors, moments: Array | None) -> Normalised:
-    if moments is None:
-        assert vectors.mean is not None and vectors.var is not None
-        return y, vectors.mean, vectors.var, None
-    count, mean, var = lax.stop_gradient(moments)
-    return y, mean, var, count
-
-
-def normalise(
-    norm: Norm,
-    x: Array,
-    vectors: Vectors,
-    residual: Array | None,
-    mask: Array | None,
-    moments: Array | None = None,
-    origin: Origin | None = None,
-) -> Normalised:
-    """Batch norm on checked, channels-last operands."""
-    mask = mask if vectors.mean is None else None
-    if norm.options.implementation == "cudnn":
-        y, moments = normalise_on_cudnn(norm, x, vectors, residual, mask)
-    else:
-        y, moments = normalise_in_passes(norm, x, vectors, residual, mask, moments, origin)
-    return with_statistics(reshard_like(y, x), vectors, moments)
+def normalise(chain: Chain, operands: Operands) -> Normalised:
+    """Runs a chain with a batch norm, on checked, channels-last operands."""
+    norm, vectors = chain.norm, operands.norm
+    assert isinstance(norm, BatchNorm)
+    if norm.inplace:
+        operands = operands._replace(norm=vectors._replace(scale=floored_scale(vectors.scale, norm.eps)))
+    if not norm.uses_moments:
+        return run_chain(chain, operands._replace(mask=None)).y, vectors.mean, vectors.var, None
+    if norm.peers and norm.peers.groups:  # The groups' results differ, even where their inputs do not.
+        across = varying_axes(lax.axis_index(norm.peers.axis_name))
+        operands = operands._replace(inputs=[vary_like(operands.x, across)])
+    outcome = run_chain(chain, operands)
+    count, mean, var = outcome.statistics
+    return outcome.y, mean, var, count
 
 
 def batch_norm_with_count(
@@ -67,12 +58,13 @@ def batch_norm_with_count(
     if x.ndim < 2:
         raise ValueError(f"x must have at least 2 dimensions, a batch and channels, got shape {x.shape}")
     axis = 1 if channels_first else -1
-    norm, after = checked_norm(
+    chain, after = checked_norm(
         eps=eps,
         activation=activation,
         alpha=alpha,
         inplace=inplace,
         has_residual=residual is not None,
+        is_given=mean is not None,
         axis_name=axis_name,
         axis_index_groups=axis_index_groups,
         options=current_options(implementation),
@@ -84,8 +76,9 @@ def batch_norm_with_count(
     mask = checked_mask(mask, x.shape, axis)
     if mask is not None:
         mask = jnp.moveaxis(mask, axis, -1)
-    y, *statistics = normalise(norm, jnp.moveaxis(x.astype(dtype), axis, -1), vectors, residual, mask)
-    return after(jnp.moveaxis(y, -1, axis)), *statistics  # type: ignore[return-value]
+    x = jnp.moveaxis(x.astype(dtype), axis, -1)
+    y, mean, var, count = normalise(chain, Operands([x], norm=vectors, mask=mask, residual=residual))
+    return after(jnp.moveaxis(reshard_like(y, x), -1, axis)), mean, var, count
 
 
 def batch_norm(

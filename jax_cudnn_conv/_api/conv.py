@@ -1,22 +1,17 @@
 """Convolution, its transpose and its two gradients."""
 
-import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from .._base.options import current_options
-from .._fusion.activation_backward import through_activation, through_activation_and_bias
-from .._passes.activations import IDENTITY, Activation
-from .._passes.base import Axes, accumulator_type
-from .._passes.conv import ConvPass, Epilogue
+from .._fusion.chain import Chain, Operands
+from .._fusion.strategies import run_chain
+from .._passes.conv import ConvPass
 from .._passes.geometry import Geometry
 from .._primitive.primitive import run_pass
-from .._primitive.sharding import align
 from . import arguments
 from .arguments import ActivationLike, Ints, PaddingLike
 from .conv_arguments import Layout, Window
@@ -31,60 +26,6 @@ def make_pass(op: str, geometry: Geometry, precision: Any, implementation: str |
 def linear_pass(op: str, a: Array, b: Array, geometry: Geometry, precision: lax.PrecisionLike) -> Array:
     """One pass on channels-last operands of one float type, with both modes of differentiation."""
     return run_pass(make_pass(op, geometry, precision), a, b)[0]
-
-
-def _with_activation(pass_: ConvPass, activation: Activation) -> ConvPass:
-    return dataclasses.replace(pass_, epilogue=dataclasses.replace(pass_.epilogue, activation=activation))
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _fused(pass_: ConvPass, a: Array, kernel: Array, bias: Array | None, residual: Array | None) -> Array:
-    return run_pass(pass_, a, kernel, bias, residual)[0]
-
-
-def _fused_forward(pass_: ConvPass, a: Array, kernel: Array, *addends: Array | None) -> tuple[Array, Any]:
-    activation = pass_.epilogue.activation
-    if activation.output_gives_slope:
-        out = run_pass(pass_, a, kernel, *addends)[0]
-        return out, (a, kernel, out if activation else None)
-    before = run_pass(_with_activation(pass_, IDENTITY), a, kernel, *addends)[0]
-    return activation(before.astype(accumulator_type(a.dtype))).astype(a.dtype), (a, kernel, before)
-
-
-def _fused_backward(pass_: ConvPass, saved: Any, dy: Array) -> tuple[Array | None, ...]:
-    (a, kernel, kept), epilogue = saved, pass_.epilogue
-    if epilogue.bias:
-        g, dbias = through_activation_and_bias(
-            epilogue.activation, kept, dy, epilogue.residual, pass_.options
-        )
-        dbias = dbias if epilogue.wide_bias else dbias.astype(dy.dtype)
-    else:
-        g, dbias = through_activation(epilogue.activation, kept, dy), None
-    return (
-        pass_.operand_gradient(run_pass, 0, kernel, g),
-        pass_.operand_gradient(run_pass, 1, a, g),
-        dbias,
-        g if epilogue.residual else None,
-    )
-
-
-_fused.defvjp(_fused_forward, _fused_backward)
-
-
-def fused_pass(
-    pass_: ConvPass,
-    a: Array,
-    kernel: Array,
-    bias: Array | None,
-    residual: Array | None,
-    activation: Activation,
-) -> Array:
-    """activation(pass + bias + residual), channels last. The bias has a's type or the accumulator's."""
-    pass_ = dataclasses.replace(pass_, epilogue=Epilogue.of(a.dtype, bias, residual, activation))
-    operands = align([Axes.IMAGE, Axes.SHARED, Axes.SHARED, Axes.IMAGE], [a, kernel, bias, residual])
-    if pass_.options.forward_mode:
-        return activation(run_pass(_with_activation(pass_, IDENTITY), *operands)[0])
-    return _fused(pass_, *operands)
 
 
 def data_and_kernel(name: str, data: Any, kernel: Any, channels_first: bool) -> tuple[Layout, Array, Array]:
@@ -126,7 +67,8 @@ def _with_epilogue(
         bias = bias.astype(x.dtype)
     residual = checked_residual(layout, residual, shape, x.dtype)
     fused, after = arguments.activation(activation, alpha)
-    return after(layout.data_out(fused_pass(pass_, x, kernel, bias, residual, fused)))
+    chain = Chain(pass_.options, conv=pass_, activation=fused)
+    return after(layout.data_out(run_chain(chain, Operands([x], kernel, bias, residual=residual)).y))
 
 
 def conv(

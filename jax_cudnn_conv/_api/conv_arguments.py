@@ -34,9 +34,10 @@ def is_absurd(geometry: Geometry, given: Shape, channels: int) -> bool:
 def check_size(geometry: Geometry, given: Shape, channels: int) -> None:
     if is_absurd(geometry, given, channels):
         raise ValueError(
-            f"strides {geometry.strides}, padding {geometry.padding} and dilation {geometry.dilation} between "
-            f"the spatial sizes {geometry.input_size} and {geometry.output_size} are too large: each must "
-            "be below 2**31, and they may add less than 2**31 to a dimension and 2**38 values to a sample"
+            f"strides {geometry.strides}, padding {geometry.padding} and dilation {geometry.dilation} "
+            f"between the spatial sizes {geometry.input_size} and {geometry.output_size} are too large: "
+            "each must be below 2**31, and they may add less than 2**31 to a dimension and 2**38 values to a "
+            "sample"
         )
 
 

@@ -1,39 +1,21 @@
 """Checks of batch norm's arguments, shared with conv_batch_norm."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from .._base.options import Options
-from .._passes.activations import IDENTITY, Activation
+from .._fusion.chain import Chain
+from .._fusion.norms import BatchNorm, Vectors
+from .._passes.activations import IDENTITY
 from .._passes.base import accumulator_type
 from .._passes.geometry import Shape
 from .._primitive.collectives import Peers
 from . import arguments
 
-
-@dataclasses.dataclass(frozen=True)
-class Norm:
-    """What is static about a batch norm."""
-
-    eps: float
-    activation: Activation
-    inplace: bool
-    peers: Peers | None
-    options: Options
-    owns_x: bool = False  # x is a convolution's result, which the caller never sees.
-
-
-class Vectors(NamedTuple):
-    """The per-channel operands, in the accumulator's type. Statistics are None unless they are given."""
-
-    scale: Array
-    bias: Array
-    mean: Array | None
-    var: Array | None
+_LEAST_SCALE = 1e-30  # Keeps the division by scale finite when eps is 0.
 
 
 def _peers(axis_name: Any, groups: Any) -> Peers | None:
@@ -50,6 +32,20 @@ def _peers(axis_name: Any, groups: Any) -> Peers | None:
     )
 
 
+def checked_eps(eps: Any) -> float:
+    eps = arguments.number("eps", eps)
+    if eps < 0:
+        raise ValueError(f"eps must be 0 or more, got {eps}")
+    return eps
+
+
+def floored_scale(scale: Array, eps: float) -> Array:
+    """The scale with its sign, and at least eps in magnitude. Its gradient is untouched, so 0 can learn."""
+    floor = max(eps, _LEAST_SCALE)
+    lifted = jnp.where(scale < 0, -floor, floor) + (scale - lax.stop_gradient(scale))
+    return jnp.where(jnp.abs(scale) < floor, lifted, scale)
+
+
 def checked_norm(
     *,
     eps: Any,
@@ -57,14 +53,13 @@ def checked_norm(
     alpha: Any,
     inplace: bool,
     has_residual: bool,
+    is_given: bool,
     axis_name: Any,
     axis_index_groups: Any,
     options: Options,
-) -> tuple[Norm, Callable[[Array], Array]]:
-    """The norm, and the activation to apply afterwards if it cannot be fused."""
-    eps = arguments.number("eps", eps)
-    if eps < 0:
-        raise ValueError(f"eps must be 0 or more, got {eps}")
+) -> tuple[Chain, Callable[[Array], Array]]:
+    """A chain of the norm, and the activation to apply afterwards if it cannot be fused."""
+    eps = checked_eps(eps)
     fused, after = arguments.activation(activation, alpha)
     if inplace and (after is not IDENTITY or not fused.invertible):
         raise ValueError(
@@ -73,7 +68,8 @@ def checked_norm(
         )
     if inplace and has_residual:
         raise ValueError("inplace=True takes no residual: add it afterwards, or use inplace=False")
-    return Norm(eps, fused, bool(inplace), _peers(axis_name, axis_index_groups), options), after
+    norm = BatchNorm(eps, not is_given, bool(inplace), _peers(axis_name, axis_index_groups))
+    return Chain(options, norm=norm, activation=fused), after
 
 
 def checked_vectors(channels: int, dtype: Any, scale: Any, bias: Any, mean: Any, var: Any) -> Vectors:

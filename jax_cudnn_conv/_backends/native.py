@@ -1,11 +1,13 @@
 """The compiled extension, and calls into it."""
 
+import dataclasses
 import importlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
 from .._base.errors import UnsupportedError
@@ -41,12 +43,43 @@ def call(
     results: Sequence[Any],
     operands: Sequence[Array],
     attributes: dict[str, Any],
-    workspace: int | None = None,
+    workspace: int,
     **layout: Any,
 ) -> list[Array]:
-    """A custom call. A workspace is one more result, so XLA allocates it and the handler never has to."""
+    """A custom call. The workspace is one more result, so XLA allocates it and the handler never has to."""
     types = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results]
-    scratch = [] if workspace is None else [jax.ShapeDtypeStruct((workspace,), "uint8")]
-    return list(jax.ffi.ffi_call(f"jcc_{target}", types + scratch, **layout)(*operands, **attributes))[
-        : len(types)
-    ]
+    scratch = jax.ShapeDtypeStruct((workspace,), "uint8")
+    *outputs, _ = jax.ffi.ffi_call(f"jcc_{target}", [*types, scratch], **layout)(*operands, **attributes)
+    return outputs
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelCall:
+    """A call to one of our kernels: `Call` in cpp/handlers/call.h. Arrays are anything with a shape and dtype."""
+
+    kernel: str
+    operands: dict[str, Any]
+    results: dict[str, Any]
+    settings: dict[str, Any]  # Numbers, or lists of them.
+    configuration: str = ""
+
+    @property
+    def _numbers(self) -> dict[str, np.ndarray]:
+        return {name: np.array(value, np.float64, ndmin=1) for name, value in self.settings.items()}
+
+    def workspace(self, limit: int) -> int:
+        """Has the kernel check the call, as it will before each launch, and returns the bytes that it needs."""
+        arrays = [(name, str(v.dtype), v.shape) for name, v in (self.operands | self.results).items()]
+        numbers = {name: values.tolist() for name, values in self._numbers.items()}
+        try:
+            return extension().check_call(self.kernel, self.configuration, arrays, numbers, limit)
+        except ValueError as error:
+            raise UnsupportedError(str(error)) from None
+
+    def __call__(self, operands: Sequence[Array], workspace: int = 0, overwrites: str = "") -> list[Array]:
+        """The first result may take the memory of the operand that it `overwrites`."""
+        names = {"kernel": self.kernel, "configuration": self.configuration}
+        attributes = self._numbers | names | {"arrays": " ".join([*self.operands, *self.results])}
+        aliases = {list(self.operands).index(overwrites): 0} if overwrites else {}
+        results = list(self.results.values())
+        return call(self.kernel, results, operands, attributes, workspace, input_output_aliases=aliases)

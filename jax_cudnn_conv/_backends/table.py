@@ -4,19 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._passes.base import Pass
-from . import cuda
+from .cuda import OwnKernels
 from .cudnn.conv import Convolution
 from .cudnn.matmul import Product
 from .cudnn.norm import WholeNorm
 from .cudnn.taps import TapProducts
 from .protocol import Backend, Runner
-
-
-class OwnKernels(Backend):
-    name = route = "cuda"
-    configurations = staticmethod(cuda.configurations)
-    workspace = staticmethod(cuda.workspace)
-    runner = staticmethod(cuda.runner)
 
 
 class Xla(Backend):

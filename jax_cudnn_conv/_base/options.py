@@ -36,7 +36,7 @@ class Options:
     blocked_engines: tuple[int, ...] = ()
     # Left out of the repr, which names a pass in compiled programs: where the cache lies changes no plan.
     cache_dir: Path | None = dataclasses.field(default=_USER_CACHE / "jax_cudnn_conv", repr=False)
-    forward_mode: bool = dataclasses.field(default=False, repr=False)
+    forward_mode: bool = dataclasses.field(default=False, repr=False, compare=False)
 
     @property
     def workspace_limit(self) -> int:
@@ -128,7 +128,7 @@ def options(**changes: Any) -> Iterator[None]:
         workspace_limit_mb: the most scratch memory that a cuDNN engine may take, in MiB.
         blocked_engines: cuDNN engines never to use, by number or by the name that `explain` shows.
         cache_dir: the tuning cache's folder, or None to keep it in memory alone.
-        forward_mode: allow `jax.jvp` through batch norm and activations, by running them unfused.
+        forward_mode: has no effect, since `jax.jvp` always works.
     """
     merged = dict(_overrides.value) | {name: _parse(name, value) for name, value in changes.items()}
     with _overrides(tuple(sorted(merged.items()))):

@@ -1,6 +1,5 @@
 """What Flax's `Conv` and `ConvTranspose` compute, as calls to this package's operations."""
 
-import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +11,6 @@ from jax import lax
 from .._accelerate.general import conv_general_dilated
 from .._api import arguments
 from .._api.conv import conv, conv_transpose
-from .._base.options import options
 from .._passes.base import FLOAT_TYPES
 from .._passes.geometry import Padding, Shape
 from . import settings
@@ -86,8 +84,7 @@ def convolve(
     """A `Conv` layer on promoted operands. `hook` and `extras` are the user's function and lax's keywords."""
     x, keywords = conv_arguments(layer, inputs)
     if is_plain(layer, x, kernel, hook, **extras):
-        with _autodiff_modes(activation):
-            y = conv(x, kernel, bias, activation=activation, alpha=alpha, **keywords)
+        y = conv(x, kernel, bias, activation=activation, alpha=alpha, **keywords)
     else:
         input_dilation = settings.steps(layer, "input_dilation")
         y = _general(hook or conv_general_dilated, x, kernel, input_dilation, **keywords, **extras)
@@ -115,18 +112,17 @@ def convolve_transposed(
     # Flax pads the dilated input, where `conv_transpose` crops the full output.
     crops = [(span - 1 - before, span - 1 - after) for span, (before, after) in zip(spans, padding)]
     tails = [min(max(-after, 0), stride - 1) for (_, after), stride in zip(crops, strides)]
-    with _autodiff_modes(layer.activation):
-        y = conv_transpose(
-            x,
-            kernel if layer.transpose_kernel else _other_convention(kernel, groups),
-            bias,
-            strides=strides,
-            padding=[(before, after + tail) for (before, after), tail in zip(crops, tails)],
-            output_padding=tails,
-            activation=layer.activation,
-            alpha=layer.alpha,
-            **keywords,
-        )
+    y = conv_transpose(
+        x,
+        kernel if layer.transpose_kernel else _other_convention(kernel, groups),
+        bias,
+        strides=strides,
+        padding=[(before, after + tail) for (before, after), tail in zip(crops, tails)],
+        output_padding=tails,
+        activation=layer.activation,
+        alpha=layer.alpha,
+        **keywords,
+    )
     return split_batch(y, inputs)
 
 
@@ -203,8 +199,3 @@ def _has_output(sizes: Shape, input_dilation: Shape, padding: Padding, spans: Sh
 
 def _dilates_input(layer: Any) -> bool:
     return any(step > 1 for step in settings.steps(layer, "input_dilation"))
-
-
-def _autodiff_modes(activation: Any) -> contextlib.AbstractContextManager:
-    """Without an activation the layer stands in for Flax's, through which `jvp` works."""
-    return options(forward_mode=True) if activation is None else contextlib.nullcontext()

@@ -47,6 +47,10 @@ class Activation:
     def output_gives_slope(self) -> bool:
         return self.invertible or self.name in ("relu", "relu6")
 
+    @property
+    def never_falls(self) -> bool:
+        return self.output_gives_slope or self.name in ("sigmoid", "tanh")
+
     def gradient(self, x: Array, dy: Array) -> Array:
         return jax.vjp(self, x)[1](dy)[0]
 

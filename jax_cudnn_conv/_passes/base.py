@@ -83,6 +83,11 @@ class Pass(abc.ABC):
     def side_by_side(self, members: int) -> "Pass":
         """This pass for the members of a vmap, laid along the channels. No member may affect another."""
 
+    @property
+    def overwrites(self) -> str:
+        """The operand, if any, whose memory the first result may take."""
+        return ""
+
     def cpu_twin(self, *operands: Array) -> list[Array]:
         """The twin, written around the faults of XLA's CPU back end."""
         return self.twin(*operands)

@@ -15,7 +15,7 @@ from .norm import BackwardApply
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DepthwiseBackward(Pass):
-    """`BackwardApply`, whose x is the convolution's result, and then dgrad and wgrad."""
+    """`BackwardApply`, whose x is the convolution's result y, and then dgrad and wgrad."""
 
     name = "depthwise_norm_backward"
     conv: ConvPass
@@ -27,7 +27,8 @@ class DepthwiseBackward(Pass):
         return BackwardApply(activation=self.activation, gated=self.gated, options=self.options)
 
     def operands(self) -> dict[str, Axes]:
-        return self.through_norm.operands() | {"conv_x": Axes.IMAGE, "w": Axes.SHARED}
+        of_norm = {"y" if name == "x" else name: axes for name, axes in self.through_norm.operands().items()}
+        return of_norm | {"x": Axes.IMAGE, "w": Axes.SHARED}
 
     def results(self, *operands: Any) -> list[Result]:
         *_, x, w = operands

@@ -1,8 +1,8 @@
 """The four passes of a norm: batch, group or instance.
 
 They share one form, `activation((x - center) * gain + shift + residual)`. The coefficients are the rows of
-one operand, `vectors`: center, gain, shift and, for the last pass, the weights of the two sums. It holds a
-value for each channel, or with `per_sample` for each sample and channel, and so do moments and sums.
+one operand, `vectors`: center, gain and shift. It holds a value for each channel, or with `per_sample` for
+each sample and channel, and so do moments, sums and the correction.
 """
 
 import dataclasses
@@ -51,7 +51,7 @@ def moments(x: Array, mask: Array | None = None, per_sample: bool = False) -> Ar
 
 def affine(x: Array, vectors: Array, residual: Array | None = None) -> tuple[Array, Array]:
     """The activation's input, and the deviation of x from the center, in the accumulator's type."""
-    center, gain, shift = (spread(vectors[row], x) for row in range(3))
+    center, gain, shift = (spread(row, x) for row in vectors)
     deviation = x.astype(vectors.dtype) - center
     before = deviation * gain + shift
     return before if residual is None else before + residual.astype(vectors.dtype), deviation
@@ -129,6 +129,10 @@ class Apply(NormPass):
     def results(self, *operands: Any) -> list[Result]:
         return [Result("y", operands[0].shape, operands[0].dtype)]
 
+    @property
+    def overwrites(self) -> str:
+        return "x" if self.inplace else ""
+
     def twin(self, *operands: Array) -> list[Array]:
         named = self.named(operands)
         y = self.activation(affine(named["x"], named["vectors"], named.get("residual"))[0])
@@ -188,7 +192,7 @@ class BackwardReduce(_Backward):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BackwardApply(_Backward):
-    """`g * gain + mask * (offset + d * slope)`, where offset and slope are the sums times their weights.
+    """`g * gain + mask * (offset + d * slope)`, where offset and slope are the rows of `correction`.
 
     With a gate, which has two rows here, `dy * gate[0] + gate[1]` stands for dy.
     """
@@ -203,7 +207,7 @@ class BackwardApply(_Backward):
             dy=Axes.IMAGE,
             x=Axes.IMAGE,
             vectors=self.vector_axes,
-            sums=self.vector_axes,
+            correction=self.vector_axes,
             mask=Axes.MASK if self.masked else None,
             gate=Axes.PER_SAMPLE if self.gated else None,
         )
@@ -211,10 +215,16 @@ class BackwardApply(_Backward):
     def results(self, *operands: Any) -> list[Result]:
         return [Result("dx", operands[0].shape, operands[0].dtype)]
 
+    @property
+    def overwrites(self) -> str:
+        if self.inplace:
+            return "dy"
+        return "x" if self.owns_x else ""
+
     def twin(self, *operands: Array) -> list[Array]:
         named = self.named(operands)
         g, deviation = self._gradient_and_deviation(named)
-        offset, slope = named["vectors"][3:] * named["sums"]
+        offset, slope = named["correction"]
         correction = deviation * spread(slope, g) + spread(offset, g)
         if self.masked:
             correction = jnp.where(named["mask"], correction, 0)

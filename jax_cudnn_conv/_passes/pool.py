@@ -53,6 +53,9 @@ class MaxPool(NormPass):
         x, size = operands[0], self.geometry.output_size
         return [_image("y", x, size), _image("winners", x, size, np.uint8)]
 
+    def backward(self) -> "MaxPoolBackward":
+        return MaxPoolBackward(geometry=self.geometry, options=self.options)
+
     def twin(self, *operands: Array) -> list[Array]:
         x = operands[0]
         if self.normalises:

@@ -87,6 +87,12 @@ def align(axes_of: Sequence[Axes], values: Sequence[Any]) -> list[Any]:
     return [None if value is None else vary_like(value, axes) for value in split_by_batch(axes_of, values)]
 
 
+def align_images(axes_of: Sequence[Axes], values: Sequence[Any], parameters: Any) -> list[Any]:
+    """`align`, for values that will meet these parameters. The parameters themselves stay as they are."""
+    axes = frozenset().union(*map(varying_axes, jax.tree.leaves(parameters)))
+    return align(axes_of, [vary_like(values[0], axes), *values[1:]])
+
+
 def batch_locally(rule: Callable[..., Any], operands: Sequence[Array], dims: Sequence[Any]) -> Any:
     """Applies a vmap rule. Where explicit axes split the mapped axis, each device takes its own members."""
     sharding, dim = next((jax.typeof(v).sharding, dim) for v, dim in zip(operands, dims) if dim is not None)

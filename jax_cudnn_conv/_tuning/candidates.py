@@ -44,8 +44,8 @@ class Candidates:
 
     def by_rule(self) -> Iterator[Plan]:
         """The first of these that builds is the untimed choice."""
-        for name in BACKENDS:
-            if name != "xla":
+        for name, backend in BACKENDS.items():
+            if name != "xla" and self.forced in (None, backend.route):
                 yield from self.configured(Plan(name))
 
     def stages(self) -> list[Stage]:

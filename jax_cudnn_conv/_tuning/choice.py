@@ -36,7 +36,7 @@ def _by_rule(candidates: Candidates, reason: str) -> Choice:
     for candidate in candidates.by_rule():
         if plan := candidates.built(candidate):
             return Choice(plan, reason)
-    refusal = candidates.refusals[0] if candidates.refusals else "no rewrite fits within workspace_limit_mb"
+    refusal = candidates.refusals[0] if candidates.refusals else "it has no way to, within workspace_limit_mb"
     if forced := problem.options.implementation:
         raise UnsupportedError(f"implementation={forced!r} cannot run {problem}: {refusal}")
     if problem.options.deterministic:

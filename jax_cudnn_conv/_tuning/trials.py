@@ -31,6 +31,8 @@ _THREADS = 16
 _DIGEST_LENGTH = 256
 _HEAD_START_NS = 250_000  # For the host to queue the candidate's kernels.
 _NAME_BYTES = 256
+_TIME = {"time": jax.ShapeDtypeStruct((2,), np.uint32)}  # Nanoseconds, in two words.
+_WATCH_NS, _LEAST_PAUSE_NS = 5_000_000, 100_000  # A process's turn lasts about 2 ms.
 
 
 class MemoryShortError(Exception):
@@ -59,10 +61,19 @@ def _compile(function: Callable[..., Any], *operands: Any, x64: bool = False, tu
         return jax.jit(function, out_shardings=here).lower(*operands).compile(options)
 
 
+def _call(kernel: str, result: dict[str, Any], operands: dict[str, Array], **settings: float) -> Array:
+    return native.KernelCall(kernel, operands, result, settings)(list(operands.values()))[0]
+
+
+def _after(arrays: Sequence[Array]) -> dict[str, Array]:
+    """Operands that only make a kernel wait for them."""
+    return {f"after{i}": array for i, array in enumerate(arrays)}
+
+
 def _noise(problem: SizedPass) -> list[Array]:
     """Operands. Those that hold indices or masks are zeros."""
     return [
-        native.call("noise", [operand], [], {"seed": np.int64(seed), "scale": np.float64(scale)})[0]
+        _call("noise", {"noise": operand}, {}, seed=seed, scale=scale)
         if operand.dtype in FLOAT_TYPES
         else jnp.zeros(operand.shape, operand.dtype)
         for seed, (operand, scale) in enumerate(zip(problem.operands, problem.typical_magnitudes))
@@ -70,12 +81,24 @@ def _noise(problem: SizedPass) -> list[Array]:
 
 
 def _digest(out: Array, *after: Array) -> Array:
-    return native.call("digest", [jax.ShapeDtypeStruct((_DIGEST_LENGTH,), np.float32)], [out, *after], {})[0]
+    sums = jax.ShapeDtypeStruct((_DIGEST_LENGTH,), np.float32)
+    return _call("digest", {"sums": sums}, {"data": out} | _after(after))
 
 
 def _clock(delay: int, *after: Array) -> Array:
-    words = jax.ShapeDtypeStruct((2,), np.uint32)
-    return native.call("clock", [words], after, {"delay": np.int64(delay)})[0]
+    return _call("clock", _TIME, _after(after), nanoseconds=delay)
+
+
+@functools.cache
+def _pause_finder(device: Any) -> Any:
+    return _compile(lambda: _call("longest_pause", _TIME, {}, nanoseconds=_WATCH_NS))
+
+
+def is_disturbed() -> bool:
+    """Whether another process is using the GPU, which then stops our kernels to give it turns."""
+    with hardware.threads(1) as fresh_thread:
+        pause = fresh_thread.submit(lambda: np.asarray(_pause_finder(hardware.cuda_device())())).result()
+    return bool(pause.view(np.uint64)[0] > _LEAST_PAUSE_NS)
 
 
 def _seconds(clocks: Sequence[Array]) -> np.ndarray:

@@ -7,7 +7,7 @@ from support.planning import make_problem
 from support.problems import Conv
 from support.routes import over_routes
 
-from jax_cudnn_conv._backends import cuda
+from jax_cudnn_conv._backends.table import BACKENDS
 from jax_cudnn_conv._passes.conv import Epilogue
 
 
@@ -141,7 +141,7 @@ def test_the_sliding_kernels(name):
 )
 def test_only_plain_square_windows_slide(change, slides):
     problem = make_problem(**{"op": "fprop", "size": (20, 20), "kernel": 3, "groups": 8} | change)
-    assert ("sliding" in cuda.configurations(problem.pass_, problem.operands)) == slides
+    assert ("sliding" in BACKENDS["cuda"].configurations(problem.pass_, problem.operands)) == slides
 
 
 @over_routes("depthwise", GEOMETRIES, on_gpu=TILINGS)

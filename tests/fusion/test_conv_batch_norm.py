@@ -33,7 +33,7 @@ def with_each_norm(problem, types, names=NORMS):
 @pytest.fixture
 def gram_route(monkeypatch):
     """It is otherwise chosen only for outputs too large for a test."""
-    monkeypatch.setattr("jax_cudnn_conv._fusion.gram.pays_off", lambda *sizes: True)
+    monkeypatch.setattr("jax_cudnn_conv._fusion.strategies.gram.pays_off", lambda *sizes: True)
 
 
 def keeps_the_wide_output(problem):
@@ -205,6 +205,6 @@ def test_the_mean_up_to_which_the_gram_route_is_accurate(dtype, gram_route, monk
 )
 def test_a_large_result_from_a_small_input_is_recomputed_rather_than_kept(problem, monkeypatch):
     assert keeps_the_wide_output(problem)
-    monkeypatch.setattr("jax_cudnn_conv._api.conv_batch_norm._LEAST_RECOMPUTED", 0)
+    monkeypatch.setattr("jax_cudnn_conv._fusion.strategies.recompute._LEAST_OUTPUTS", 0)
     assert not keeps_the_wide_output(problem)
     problem.check()

@@ -30,7 +30,7 @@ from support.programs import (
 )
 
 import jax_cudnn_conv as jcc
-from jax_cudnn_conv._fusion import gram
+from jax_cudnn_conv._fusion.strategies import gram
 
 DATA = P("data")
 X, RESIDUAL, W = random(16, 6, 5, 8), random(16, 6, 5, 8, seed=1), random(3, 3, 8, 8) / 8

@@ -1,0 +1,155 @@
+// Per-column reductions in a fixed order, with no atomics, so that results repeat bit for bit.
+//
+// Each block writes its partial results to a workspace of shape (fields, parts, columns). A second kernel
+// merges the parts.
+#pragma once
+
+#include "kernels/common/pack.cuh"
+
+namespace jcc {
+
+template <typename A, int N>
+struct Sums {
+  using Value = A;
+  static constexpr int kFields = N;
+  A fields[N];
+
+  __device__ void Merge(const Sums& other) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) fields[i] += other.fields[i];
+  }
+};
+
+// Count, mean and biased variance. Merging never squares a mean, so a large one does no harm.
+template <typename A>
+struct Moments {
+  using Value = A;
+  static constexpr int kFields = 3;
+  A fields[3];
+
+  __device__ void Merge(const Moments& other) {
+    const A count = fields[0] + other.fields[0];
+    const A theirs = other.fields[0] / max(count, A{1}), ours = 1 - theirs;
+    const A step = other.fields[1] - fields[1];
+    fields[0] = count;
+    fields[1] += step * theirs;
+    fields[2] = ours * fields[2] + theirs * other.fields[2] + (step * ours) * (step * theirs);
+  }
+};
+
+// Merges the states of a block's rows into those of its first row. Every thread must call it.
+template <int kThreads, typename State, int V>
+__device__ void MergeRows(State (&states)[V]) {
+  __shared__ State shared[V][kThreads];
+  const int thread = threadIdx.y * blockDim.x + threadIdx.x;
+  for (int live = blockDim.y; live > 1;) {
+    const int kept = (live + 1) / 2;
+    if (threadIdx.y >= kept && threadIdx.y < live) {
+#pragma unroll
+      for (int v = 0; v < V; ++v) shared[v][thread] = states[v];
+    }
+    __syncthreads();
+    if (threadIdx.y + kept < live) {
+#pragma unroll
+      for (int v = 0; v < V; ++v) states[v].Merge(shared[v][thread + kept * blockDim.x]);
+    }
+    live = kept;
+  }
+}
+
+// Writes this block's part, as part blockIdx.y of gridDim.y. Every thread must call it.
+template <typename State, int V>
+__device__ void WritePart(State (&states)[V], int64_t columns, void* workspace) {
+  MergeRows<kBlockThreads>(states);
+  const int64_t column = FirstColumn<V>();
+  if (threadIdx.y > 0 || column >= columns) return;
+#pragma unroll
+  for (int field = 0; field < State::kFields; ++field) {
+    auto* part = static_cast<typename State::Value*>(workspace) + (field * gridDim.y + blockIdx.y) * columns;
+#pragma unroll
+    for (int v = 0; v < V; ++v) part[column + v] = states[v].fields[field];
+  }
+}
+
+constexpr int kMergeThreads = 1024;
+
+template <typename State, typename Out>
+__global__ void __launch_bounds__(kMergeThreads)
+    MergePartsKernel(const typename State::Value* __restrict__ workspace, int parts, int64_t columns,
+                     Out* out) {
+  const int64_t column = FirstColumn<1>();
+  State total[1] = {};
+  if (column < columns) {
+#pragma unroll 4
+    for (int part = threadIdx.y; part < parts; part += blockDim.y) {
+      State state;
+#pragma unroll
+      for (int field = 0; field < State::kFields; ++field) {
+        state.fields[field] = workspace[(int64_t{field} * parts + part) * columns + column];
+      }
+      total[0].Merge(state);
+    }
+  }
+  MergeRows<kMergeThreads>(total);
+  if (threadIdx.y > 0 || column >= columns) return;
+#pragma unroll
+  for (int field = 0; field < State::kFields; ++field) {
+    out[field * columns + column] = static_cast<Out>(total[0].fields[field]);
+  }
+}
+
+// `out` has shape (fields, columns).
+template <typename State, typename Out = typename State::Value>
+void MergeParts(cudaStream_t stream, const void* workspace, int parts, int64_t columns, void* out) {
+  constexpr int kPartsPerThread = 4, kLeastLanes = 8, kLeastThreads = 128;
+  int rows = 1;
+  while (rows * kPartsPerThread < parts && rows * kLeastLanes < kMergeThreads) rows *= 2;
+  const int lanes = max(kLeastLanes, kLeastThreads / rows);
+  MergePartsKernel<State><<<(columns + lanes - 1) / lanes, dim3(lanes, rows), 0, stream>>>(
+      static_cast<const typename State::Value*>(workspace), parts, columns, static_cast<Out*>(out));
+}
+
+// One thread's moments of V columns, as sums of deviations from the first values that it saw.
+template <typename T, int V>
+struct RunningMoments {
+  using A = Accumulator<T>;
+  A count = 0, sum[V] = {}, squares[V] = {};
+  Pack<T, V> origin = {};
+
+  __device__ void Add(const Pack<T, V>& values) { Add<1>({values}, 1); }
+
+  // Those of `rows` whose bit is set, as the first one's must be. It has no branch for each.
+  template <int N>
+  __device__ __forceinline__ void Add(const Pack<T, V> (&rows)[N], uint32_t counted) {
+    if (count == 0) origin = rows[0];
+    count += __popc(counted);
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const Pack<T, V> values = counted >> i & 1 ? rows[i] : origin;
+#pragma unroll
+      for (int v = 0; v < V; ++v) {
+        const A deviation = values[v] - origin[v];
+        sum[v] += deviation;
+        squares[v] += deviation * deviation;
+      }
+    }
+  }
+
+  __device__ void Finish(Moments<A> (&moments)[V]) const {
+    const A weight = 1 / max(count, A{1});
+#pragma unroll
+    for (int v = 0; v < V; ++v) {
+      const A drift = sum[v] * weight, variance = squares[v] * weight - drift * drift;
+      moments[v] = {{count, origin[v] + drift, variance < 0 ? A{0} : variance}};
+    }
+  }
+
+  // Every thread must call it.
+  __device__ void Write(int64_t columns, void* workspace) const {
+    Moments<A> moments[V];
+    Finish(moments);
+    WritePart(moments, columns, workspace);
+  }
+};
+
+}  // namespace jcc

@@ -1,0 +1,243 @@
+// Depthwise convolution with a small square kernel, as a window that slides down the image.
+//
+// A thread owns two channels, a few columns and a band of rows. The whole kernel and the rows in progress
+// stay in its registers, so it loads and converts each input once. It moves in units: one row or column of
+// y, and so `stride` of x.
+#pragma once
+
+#include "kernels/depthwise/strips.cuh"
+
+namespace jcc {
+
+constexpr int kPair = 2;
+
+// As many as the registers hold.
+constexpr int UnitsAcross(int taps, int stride, int itemsize) {
+  return stride == 1 && (taps == 5 || (taps == 3 && itemsize == 2)) ? 8 : 4;
+}
+
+constexpr int ResidentWindows(int taps) { return taps == 3 ? 2 : 1; }
+
+// In sliding_backward.cu one block of wide bands is faster than two of narrow ones, which spill.
+constexpr int kJoinedColumnsOfX = 8, kMostJoinedReach = 3;
+
+// `kUp` is for a dgrad, whose outputs are the finer grid.
+template <typename T, int K, int S, bool kUp = false, int kAcross = UnitsAcross(K, S, sizeof(T))>
+struct Window {
+  static constexpr int kTaps = K, kReach = (K + S - 1) / S;
+  static constexpr int kUnits = kAcross, kResidentBlocks = ResidentWindows(K);
+  static constexpr int kIn = kUp ? 1 : S, kOut = kUp ? S : 1;  // Per unit.
+  static constexpr int kInputs = (kUnits + kReach - 1) * kIn, kOutputs = kUnits * kOut;
+  static constexpr int kOpenRows = kReach * kOut;
+
+  // The tap that joins an input and an output, if it is from 0 to K - 1.
+  static constexpr int Tap(int input, int output) {
+    return kUp ? output - (input - (kReach - 1)) * S : input - output * S;
+  }
+
+  // Calls visit(open row, output, tap, channel, value) for each product of the newest rows of inputs.
+  template <typename Visit>
+  static __device__ __forceinline__ void ForEachProduct(const Pack<T, kPair> (&rows)[kIn][kInputs],
+                                                        Visit visit) {
+#pragma unroll
+    for (int open = 0; open < kOpenRows; ++open) {
+#pragma unroll
+      for (int i = 0; i < kIn * kInputs; ++i) {
+#pragma unroll
+        for (int output = 0; output < kOutputs; ++output) {
+          const int down = Tap((kReach - 1) * kIn + i / kInputs, open), across = Tap(i % kInputs, output);
+          if (down < 0 || down >= K || across < 0 || across >= K) continue;
+#pragma unroll
+          for (int v = 0; v < kPair; ++v)
+            visit(open, output, down * K + across, v, rows[i / kInputs][i % kInputs][v]);
+        }
+      }
+    }
+  }
+};
+
+struct Track {
+  int inputs, outputs, units;
+  int first_input, first_output = 0;  // Of unit 0.
+
+  Track(const WindowAxis& axis, bool transposed)
+      : inputs(axis.input), outputs(axis.output), units(axis.output), first_input(-axis.before) {
+    if (!transposed) return;
+    std::swap(inputs, outputs);
+    first_output = -((axis.before % axis.stride + axis.stride) % axis.stride);
+    first_input = (axis.before + first_output) / axis.stride - (axis.kernel - 1) / axis.stride;
+    units = (outputs - first_output + axis.stride - 1) / axis.stride;
+  }
+};
+
+// One thread's share, in units.
+struct Band {
+  int sample, left, top, bottom;
+};
+
+struct Slide {
+  DepthwiseArgs args;
+  bool transposed;
+  bool activates;  // One test, where the compiler would search all kinds for the identity.
+  Track height, width;
+  Divisor across, down;
+  uint32_t bands;
+
+  Slide(const DepthwiseArgs& given, bool is_transposed, int units)
+      : args(given),
+        transposed(is_transposed),
+        activates(args.activation.kind != ActivationKind::kIdentity),
+        height(args.axes[1], transposed),
+        width(args.axes[2], transposed),
+        across((width.units + units - 1) / units),
+        down((height.units + args.band_rows - 1) / args.band_rows),
+        bands(args.batch * down.value * across.value) {}
+
+  template <typename W>
+  __device__ Band At(uint32_t index) const {
+    const int left = across.Take(index) * W::kUnits, top = down.Take(index) * args.band_rows;
+    return {static_cast<int>(index), left, top, min(top + args.band_rows, height.units)};
+  }
+};
+
+// Goes down some columns of an image, and knows which of its pixels exist.
+template <typename T, int kColumns>
+struct Cursor {
+  T* first;
+  int row, end, pixel_bytes, width;
+  uint32_t columns = 0;
+
+  __device__ Cursor(const Image<T>& image, int sample, int top, int bottom, int left, int channel)
+      : first(image.At(sample, 0, top, left, channel)),
+        row(top),
+        end(max(0, min(bottom, image.height))),
+        pixel_bytes(image.pixel_bytes),
+        width(image.width) {
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i) columns |= Within(left + i, width) << i;
+  }
+
+  __device__ bool InImage() const { return Within(row, end); }
+
+  // Calls visit(column, address, whether that pixel exists) along the current row.
+  template <typename Visit>
+  __device__ __forceinline__ void ForEachPixel(Visit visit) const {
+    uint32_t present = InImage() ? columns : 0;
+    asm("" : "+r"(present));  // Or the compiler keeps the comparisons instead.
+    T* address = first;
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i, address = Step(address, 1, pixel_bytes))
+      visit(i, address, present >> i & 1);
+  }
+
+  __device__ void Descend() {
+    first = Advance(first, int64_t{width} * pixel_bytes);
+    ++row;
+  }
+};
+
+// The next rows of a cursor, with zeros outside the image. They load while the rows before are used.
+template <typename T, int kRows, int kColumns>
+struct LoadedRows {
+  Pack<T, kPair> values[kRows][kColumns];
+  bool any = false;
+
+  __device__ __forceinline__ explicit LoadedRows(Cursor<const T, kColumns>& cursor) {
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      any |= cursor.InImage();
+      cursor.ForEachPixel([&](int i, const T* address, bool present) {
+        values[row][i] = Pack<T, kPair>::LoadOrZero(present, address);
+      });
+      cursor.Descend();
+    }
+  }
+};
+
+template <typename W, typename T>
+__device__ Cursor<const T, W::kInputs> InputsOf(const Slide& p, const T* data, const Band& band,
+                                                int channel) {
+  const Image<const T> image{data, 1, p.height.inputs, p.width.inputs,
+                             p.args.channels * static_cast<int>(sizeof(T))};
+  const int first = p.height.first_input;
+  return {image,
+          band.sample,
+          first + band.top * W::kIn,
+          first + (band.bottom + W::kReach - 1) * W::kIn,
+          p.width.first_input + band.left * W::kIn,
+          channel};
+}
+
+template <typename W, typename T>
+__device__ Cursor<T, W::kOutputs> OutputsOf(const Slide& p, T* data, const Band& band, int channel) {
+  const Image<T> image{data, 1, p.height.outputs, p.width.outputs,
+                       p.args.channels * static_cast<int>(sizeof(T))};
+  const int first = p.height.first_output;
+  return {image,
+          band.sample,
+          first + band.top * W::kOut,
+          first + band.bottom * W::kOut,
+          p.width.first_output + band.left * W::kOut,
+          channel};
+}
+
+template <typename T, int kWeights>
+__device__ __forceinline__ void LoadWeights(const DepthwiseArgs& args, int channel, bool flipped,
+                                            float (&weights)[kWeights][kPair]) {
+#pragma unroll
+  for (int tap = 0; tap < kWeights; ++tap) {
+    const int index = (flipped ? kWeights - 1 - tap : tap) * args.channels + channel;
+    const auto pair = Pack<T, kPair>::Load(static_cast<const T*>(args.b) + index);
+    weights[tap][0] = pair[0], weights[tap][1] = pair[1];
+    // Or the compiler converts them anew for each row.
+    asm("" : "+f"(weights[tap][0]), "+f"(weights[tap][1]));
+  }
+}
+
+// Writes this block's sums as its part of (parts, K, K, channels). Every thread must call it.
+template <int K>
+__device__ __forceinline__ void WriteTaps(const DepthwiseArgs& args, const float (&sums)[K * K][kPair],
+                                          int channel) {
+#pragma unroll
+  for (int row = 0; row < K; ++row) {
+    Sums<float, K> taps[kPair];
+#pragma unroll
+    for (int i = 0; i < K * kPair; ++i)
+      taps[i % kPair].fields[i / kPair] = sums[row * K + i / kPair][i % kPair];
+    MergeRows<kBlockThreads>(taps);
+    if (threadIdx.y == 0 && channel < args.channels) {
+      float* target = args.workspace + (int64_t{blockIdx.y} * K + row) * K * args.channels + channel;
+#pragma unroll
+      for (int i = 0; i < K; ++i) {
+        Pack<float, kPair>{taps[0].fields[i], taps[1].fields[i]}.Store(target + i * args.channels);
+      }
+    }
+    __syncthreads();
+  }
+}
+
+// Whether test(Int<K>{}, Int<S>{}) holds for one of the kernel sizes and strides that are compiled.
+template <typename Test>
+bool AnyWindow(Test test) {
+  return test(Int<3>{}, Int<1>{}) || test(Int<5>{}, Int<1>{}) || test(Int<7>{}, Int<1>{}) ||
+         test(Int<3>{}, Int<2>{}) || test(Int<5>{}, Int<2>{});
+}
+
+// Calls launch(T{}, Int<K>{}, Int<S>{}), and returns the launch's status.
+template <int kMostReach = 7, typename Launch>
+cudaError_t ForWindow(const DepthwiseArgs& args, Launch launch) {
+  return ForType(args.type, [&](auto element) {
+    if constexpr (sizeof(element) <= 4) {
+      auto tries = [&](auto taps, auto stride) {
+        if (args.axes[2].kernel != taps() || args.axes[2].stride != stride()) return false;
+        constexpr bool kFits = Window<float, taps(), stride()>::kReach <= kMostReach;
+        if constexpr (kFits) launch(element, taps, stride);
+        return kFits;
+      };
+      if (AnyWindow(tries)) return cudaGetLastError();
+    }
+    return cudaErrorNotSupported;
+  });
+}
+
+}  // namespace jcc

@@ -1,0 +1,142 @@
+// The last pass of batch norm and both gradients of the depthwise convolution before it, in one kernel.
+//
+// The gradient between the two layers exists only in registers, so four tensors move instead of seven. A
+// thread owns pixels of x, and holds the rows of that gradient which reach them.
+#include "kernels/common/activation.cuh"
+#include "kernels/depthwise/sliding.cuh"
+#include "kernels/norm/norm.h"
+
+namespace jcc {
+namespace {
+
+// The norm's last pass, for one thread's channels.
+struct NormGradient {
+  float center[kPair], gain[kPair], shift[kPair], offset[kPair], slope[kPair];
+  float factor[kPair] = {1, 1}, addend[kPair] = {};
+
+  __device__ NormGradient(const NormBehind& norm, int channels, int channel) {
+#pragma unroll
+    for (int v = 0; v < kPair; ++v) {
+      auto row = [&](const float* rows, int index) { return rows[int64_t{index} * channels + channel + v]; };
+      center[v] = row(norm.vectors, kCenter);
+      gain[v] = row(norm.vectors, kGain);
+      shift[v] = row(norm.vectors, kShift);
+      offset[v] = row(norm.correction, kOffset);
+      slope[v] = row(norm.correction, kSlope);
+    }
+  }
+
+  __device__ void LoadGate(const float* gate, const DepthwiseArgs& args, int sample, int channel) {
+#pragma unroll
+    for (int v = 0; v < kPair; ++v) {
+      auto row = [&](int index) {
+        return gate[(int64_t{index} * args.batch + sample) * args.channels + channel + v];
+      };
+      factor[v] = row(kFactor);
+      addend[v] = row(kAddend);
+    }
+  }
+
+  template <typename Activation>
+  __device__ float operator()(Activation activation, float dy, float y, int v) const {
+    const float deviation = y - center[v];
+    const float g = activation.Gradient(fma(deviation, gain[v], shift[v]), fma(dy, factor[v], addend[v]));
+    return fma(g, gain[v], fma(deviation, slope[v], offset[v]));
+  }
+};
+
+// Stores one unit's rows of dx, and adds its share to the kernel's gradient.
+template <typename W, typename T>
+__device__ __forceinline__ void BothGradients(const float (&window)[W::kReach][W::kInputs][kPair],
+                                              const Pack<T, kPair> (&x)[W::kOut][W::kOutputs],
+                                              const float (&weights)[W::kTaps * W::kTaps][kPair],
+                                              float (&dw)[W::kTaps * W::kTaps][kPair],
+                                              Cursor<T, W::kOutputs>& out) {
+#pragma unroll
+  for (int row = 0; row < W::kOut; ++row) {
+    out.ForEachPixel([&](int column, T* address, bool present) {
+      float dx[kPair] = {};
+#pragma unroll
+      for (int i = 0; i < W::kReach * W::kInputs; ++i) {
+        const int down = W::Tap(i / W::kInputs, row), across = W::Tap(i % W::kInputs, column);
+        if (down < 0 || down >= W::kTaps || across < 0 || across >= W::kTaps) continue;
+#pragma unroll
+        for (int v = 0; v < kPair; ++v) {
+          const float gradient = window[i / W::kInputs][i % W::kInputs][v];
+          dx[v] += gradient * weights[down * W::kTaps + across][v];
+          dw[down * W::kTaps + across][v] += gradient * x[row][column][v];
+        }
+      }
+      const auto rounded = Pack<T, kPair>::Round(dx);
+      if (present) rounded.Store(address);
+    });
+    out.Descend();
+  }
+}
+
+template <typename T, typename W>
+__global__ void __launch_bounds__(kBlockThreads, 1)
+    SlidingBackwardKernel(const __grid_constant__ Slide p, const __grid_constant__ NormBehind norm) {
+  const DepthwiseArgs& args = p.args;
+  const int channel = FirstColumn<kPair>();
+  float dw[W::kTaps * W::kTaps][kPair] = {};
+  if (channel < args.channels) {
+    float weights[W::kTaps * W::kTaps][kPair];
+    LoadWeights<T>(args, channel, false, weights);
+    NormGradient through_norm(norm, args.channels, channel);
+#pragma unroll 1
+    for (uint32_t index = blockIdx.y * blockDim.y + threadIdx.y; index < p.bands;
+         index += gridDim.y * blockDim.y) {
+      const Band band = p.At<W>(index);
+      if (norm.gate) through_norm.LoadGate(norm.gate, args, band.sample, channel);
+      auto dy = InputsOf<W>(p, static_cast<const T*>(args.a), band, channel);
+      auto y = InputsOf<W>(p, static_cast<const T*>(norm.y), band, channel);
+      auto x = OutputsOf<W>(p, static_cast<const T*>(norm.x), band, channel);
+      auto dx = OutputsOf<W>(p, static_cast<T*>(args.out), band, channel);
+      LoadedRows<T, 1, W::kInputs> next_dy(dy), next_y(y);
+      LoadedRows<T, W::kOut, W::kOutputs> next_x(x);
+      float window[W::kReach][W::kInputs][kPair] = {};
+#pragma unroll 1
+      for (int unit = band.top - (W::kReach - 1); unit < band.bottom; ++unit) {
+#pragma unroll
+        for (int i = 0; i < (W::kReach - 1) * W::kInputs * kPair; ++i) {
+          const int row = i / kPair / W::kInputs, column = i / kPair % W::kInputs;
+          window[row][column][i % kPair] = window[row + 1][column][i % kPair];
+        }
+        const uint32_t present = next_dy.any ? dy.columns : 0;
+        WithActivation(args.activation.kind, static_cast<float>(args.activation.alpha), [&](auto activation) {
+#pragma unroll
+          for (int i = 0; i < W::kInputs * kPair; ++i) {
+            const int column = i / kPair, v = i % kPair;
+            const float value =
+                through_norm(activation, next_dy.values[0][column][v], next_y.values[0][column][v], v);
+            window[W::kReach - 1][column][v] = present >> column & 1 ? value : 0;
+          }
+        });
+        next_dy = decltype(next_dy)(dy);
+        next_y = decltype(next_y)(y);
+        if (unit < band.top) continue;
+        const auto rows = next_x;
+        next_x = decltype(next_x)(x);
+        BothGradients<W>(window, rows.values, weights, dw, dx);
+      }
+    }
+  }
+  WriteTaps<W::kTaps>(args, dw, channel);
+}
+
+}  // namespace
+
+cudaError_t SlidingBackward(cudaStream_t stream, const DepthwiseArgs& args, const NormBehind& norm) {
+  auto launch = [&](auto element, auto taps, auto stride) {
+    using T = decltype(element);
+    using W = Window<T, taps(), stride(), true, kJoinedColumnsOfX / stride()>;
+    SlidingBackwardKernel<T, W><<<args.tiling.Grid(args.channels), args.tiling.Block(), 0, stream>>>(
+        Slide(args, true, W::kUnits), norm);
+    MergeParts<Sums<float, 1>, T>(stream, args.workspace, args.tiling.blocks, taps() * taps() * args.channels,
+                                  norm.kernel_gradient);
+  };
+  return ForWindow<kMostJoinedReach>(args, launch);
+}
+
+}  // namespace jcc

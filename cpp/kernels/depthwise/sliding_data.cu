@@ -1,0 +1,113 @@
+// fprop and dgrad of the sliding window.
+#include "kernels/common/activation.cuh"
+#include "kernels/depthwise/sliding.cuh"
+
+namespace jcc {
+namespace {
+
+template <typename W, typename T, int kOutputs>
+__device__ __forceinline__ void Finish(const Slide& p, const float (&sums)[kOutputs][kPair],
+                                       Cursor<T, kOutputs>& out, RunningMoments<T, kPair>& running) {
+  const DepthwiseArgs& args = p.args;
+  Pack<T, kPair> rounded[kOutputs];
+  auto round = [&](auto activation) {
+#pragma unroll
+    for (int i = 0; i < kOutputs; ++i) {
+      rounded[i] = Pack<T, kPair>::Round({activation.Value(sums[i][0]), activation.Value(sums[i][1])});
+    }
+  };
+  if (!p.activates) {
+    round(Identity<float>{});
+  } else {
+    WithActivation(args.activation.kind, static_cast<float>(args.activation.alpha), round);
+  }
+  out.ForEachPixel([&](int i, T* address, bool present) {
+    if (present) rounded[i].Store(address);
+  });
+  if (W::kOut == 1 && args.moments) running.Add(rounded, out.columns);
+  out.Descend();
+}
+
+template <typename T, typename W>
+__global__ void __launch_bounds__(kBlockThreads, W::kResidentBlocks)
+    SlidingDataKernel(const __grid_constant__ Slide p) {
+  const DepthwiseArgs& args = p.args;
+  const int channel = FirstColumn<kPair>();
+  RunningMoments<T, kPair> running;
+  if (channel < args.channels) {
+    float weights[W::kTaps * W::kTaps][kPair], bias[kPair];
+    // Without a stride, dgrad is an fprop with the kernel flipped.
+    LoadWeights<T>(args, channel, p.transposed && W::kOut == 1, weights);
+    for (int v = 0; v < kPair; ++v) bias[v] = args.bias ? args.bias[channel + v] : 0;
+    if (args.scale) {
+#pragma unroll
+      for (int i = 0; i < W::kTaps * W::kTaps * kPair; ++i) {
+        weights[i / kPair][i % kPair] *= args.scale[channel + i % kPair];
+      }
+    }
+
+#pragma unroll 1
+    for (uint32_t index = blockIdx.y * blockDim.y + threadIdx.y; index < p.bands;
+         index += gridDim.y * blockDim.y) {
+      const Band band = p.At<W>(index);
+      auto in = InputsOf<W>(p, static_cast<const T*>(args.a), band, channel);
+      auto out = OutputsOf<W>(p, static_cast<T*>(args.out), band, channel);
+      float sums[W::kOpenRows][W::kOutputs][kPair] = {};
+      auto move_up = [&] {
+#pragma unroll
+        for (int row = 0; row < W::kOpenRows; ++row) {
+#pragma unroll
+          for (int i = 0; i < W::kOutputs * kPair; ++i) {
+            const int below = row + W::kOut, output = i / kPair, v = i % kPair;
+            sums[row][output][v] = below < W::kOpenRows ? sums[below][output][v] : bias[v];
+          }
+        }
+      };
+      LoadedRows<T, W::kIn, W::kInputs> next(in);
+#pragma unroll 1
+      for (int unit = band.top - (W::kReach - 1); unit < band.bottom; ++unit) {
+        const auto rows = next;
+        next = decltype(next)(in);
+        // In each branch, so that the move becomes part of the first product.
+        if (rows.any) {
+          move_up();
+          W::ForEachProduct(rows.values, [&](int row, int output, int tap, int v, float value) {
+            sums[row][output][v] += value * weights[tap][v];
+          });
+        } else {
+          move_up();
+        }
+        if (unit < band.top) continue;
+#pragma unroll
+        for (int row = 0; row < W::kOut; ++row) Finish<W>(p, sums[row], out, running);
+      }
+    }
+  }
+  if (W::kOut == 1 && args.moments) running.Write(args.channels, args.workspace);
+}
+
+template <typename T, typename W>
+void Launch(cudaStream_t stream, const DepthwiseArgs& args, bool transposed) {
+  SlidingDataKernel<T, W><<<args.tiling.Grid(args.channels), args.tiling.Block(), 0, stream>>>(
+      Slide(args, transposed, W::kUnits));
+  if (args.moments) {
+    MergeParts<Moments<float>>(stream, args.workspace, args.tiling.blocks, args.channels, args.moments);
+  }
+}
+
+}  // namespace
+
+cudaError_t SlidingFprop(cudaStream_t stream, const DepthwiseArgs& args) {
+  return ForWindow(args, [&](auto element, auto taps, auto stride) {
+    Launch<decltype(element), Window<decltype(element), taps(), stride()>>(stream, args, false);
+  });
+}
+
+cudaError_t SlidingDgrad(cudaStream_t stream, const DepthwiseArgs& args) {
+  return ForWindow(args, [&](auto element, auto taps, auto stride) {
+    Launch<decltype(element), Window<decltype(element), taps(), stride(), (stride() > 1)>>(stream, args,
+                                                                                           true);
+  });
+}
+
+}  // namespace jcc

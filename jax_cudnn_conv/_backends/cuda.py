@@ -1,0 +1,90 @@
+"""Our own kernels as a back end.
+
+A pass runs on the kernel of its name in cpp/handlers/, which gets its arrays by name and its fields as
+settings. That code alone knows the kernel's limits and workspace, so a new kernel needs nothing here.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array
+
+from .._base.errors import UnsupportedError
+from .._passes.activations import Activation
+from .._passes.base import Pass, accumulator_type
+from .._passes.conv import ROLES
+from .._passes.geometry import Geometry
+from . import hardware, native
+from .protocol import Backend, Runner
+
+_NO_LIMIT = 2**62
+# A program that is lowered without a GPU is divided as for an H100, and must run on the oldest GPU too.
+_WITHOUT_A_DEVICE = {"cores": 132, "architecture": hardware.LEAST_ARCHITECTURE}
+
+
+def _settings(described: Any) -> dict[str, Any]:
+    """The numbers in a pass, or in a part of one. The pass's own take precedence over its parts'."""
+    own: dict[str, Any] = {}
+    of_parts: dict[str, Any] = {}
+    for field in dataclasses.fields(described):
+        value = getattr(described, field.name)
+        if isinstance(value, int | float):
+            own[field.name] = value
+        elif isinstance(value, Activation):
+            own |= {"activation": native.extension().activations().index(value.name), "alpha": value.alpha}
+        elif isinstance(value, Geometry):
+            axes = [(a.size, a.output, a.kernel, a.stride, a.before, a.dilation) for a in value.axes]
+            own |= {"axes": sum(axes, ()), "groups": value.groups}
+        elif dataclasses.is_dataclass(value) and field.name != "options":
+            of_parts |= _settings(value)
+    return of_parts | own
+
+
+def _kernel_name(pass_: Pass) -> str:
+    return f"depthwise_{pass_.name}" if pass_.name in ROLES else pass_.name
+
+
+def _type_taken(operand: Any) -> Any:
+    """The kernels take a value for each channel in the accumulator's type."""
+    return accumulator_type(operand.dtype) if len(operand.shape) == 1 else operand.dtype
+
+
+def _call(pass_: Pass, operands: Sequence[Any], configuration: str) -> native.KernelCall:
+    gpu = hardware.gpu()
+    device = {"cores": gpu.cores, "architecture": gpu.architecture} if gpu else _WITHOUT_A_DEVICE
+    return native.KernelCall(
+        _kernel_name(pass_),
+        {name: jax.ShapeDtypeStruct(v.shape, _type_taken(v)) for name, v in pass_.named(operands).items()},
+        {result.name: result for result in pass_.results(*operands)},
+        _settings(pass_) | device,
+        configuration,
+    )
+
+
+class OwnKernels(Backend):
+    name = route = "cuda"
+
+    def configurations(self, pass_: Pass, operands: Sequence[Any]) -> list[str]:
+        names, refusal = [], UnsupportedError(f"we have no kernel for {pass_.name}")
+        for name in native.extension().kernels().get(_kernel_name(pass_), []):
+            try:
+                self.workspace(pass_, operands, name, _NO_LIMIT)
+                names.append(name)
+            except UnsupportedError as error:
+                refusal = error
+        if not names:
+            raise refusal
+        return names
+
+    def workspace(self, pass_: Pass, operands: Sequence[Any], configuration: str, limit: int) -> int:
+        return _call(pass_, operands, configuration).workspace(limit)
+
+    def runner(self, pass_: Pass, operands: Sequence[Any], configuration: str, workspace: int) -> Runner:
+        call = _call(pass_, operands, configuration)
+
+        def run(*operands: Array) -> list[Array]:
+            return call([v.astype(_type_taken(v)) for v in operands], workspace, pass_.overwrites)
+
+        return run

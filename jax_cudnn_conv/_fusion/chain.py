@@ -1,0 +1,91 @@
+"""One description of the layers that can run together:
+
+    y = pool(gate(activation(norm(conv(upsample(concatenate(inputs))) + bias) + residual)))
+
+Any link may be missing. The public functions and `fuse` both build chains, and a strategy runs one.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .._base.options import Options
+from .._passes.activations import IDENTITY, Activation
+from .._passes.conv import ConvPass
+from .._passes.geometry import Shape
+from .._passes.pool import MaxPool, SumPool
+from .norms import Norm
+
+# From the sum over each sample's pixels, (N, C), and its parameters to a factor of that shape.
+Gate = Callable[[Array, Any], Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Chain:
+    """What is known while tracing. A gate needs a norm, and a pool follows neither a gate nor a residual."""
+
+    options: Options
+    upsampling: Shape | None = None  # How often each pixel is repeated, along each axis.
+    conv: ConvPass | None = None  # fprop or dgrad, without an epilogue.
+    norm: Norm | None = None
+    activation: Activation = IDENTITY
+    gate: Gate | None = None
+    pool: MaxPool | SumPool | None = None
+
+    def without(self, *links: str) -> "Chain":
+        return dataclasses.replace(self, **{link: getattr(Chain, link) for link in links})
+
+    def describe(self, operands: "Operands") -> str:
+        links = [
+            "concatenation" if len(operands.inputs) > 1 else None,
+            "upsampling" if self.upsampling else None,
+            self.conv and ("conv" if self.conv.op == "fprop" else "transposed conv"),
+            None if operands.bias is None else "bias",
+            self.norm and self.norm.name,
+            None if operands.residual is None else "residual",
+            self.activation and self.activation.name,
+            self.gate and "gate",
+            self.pool and self.pool.name.replace("_", " "),
+        ]
+        return ", ".join(link for link in links if isinstance(link, str))
+
+
+class Operands(NamedTuple):
+    """Images are channels last, and have the kernel's type."""
+
+    inputs: Sequence[Array]  # Several stand for their concatenation along the channels.
+    kernel: Array | None = None
+    bias: Array | None = None  # Only without a norm, whose coefficients can hold one.
+    norm: Any = None  # The norm's parameters, as any pytree.
+    mask: Array | None = None  # False leaves a value out of the moments.
+    residual: Array | None = None
+    gate: Any = None  # The gate's parameters.
+
+    @property
+    def x(self) -> Array:
+        (x,) = self.inputs
+        return x
+
+    def after_conv(self, z: Array) -> "Operands":
+        return self._replace(inputs=[z], kernel=None)
+
+
+class Outcome(NamedTuple):
+    parts: Sequence[Array]  # Of y, along the channels. Only a norm of several inputs gives several.
+    moments: Array | None = None  # Of the norm's input, on this device. They have gradients.
+    statistics: Any = None  # What the norm reports. It has no gradient.
+
+    @property
+    def y(self) -> Array:
+        return self.parts[0] if len(self.parts) == 1 else jnp.concatenate(self.parts, -1)
+
+
+RunChain = Callable[[Chain, Operands], Outcome]
+
+# While this is true, a chain that ends before its activation stays open to what follows it. It is part of
+# jit's cache key.
+open_ends = jax.make_user_context(False)

@@ -1,0 +1,109 @@
+"""A norm is `(z - center) * gain + shift`, with coefficients that small arithmetic makes of z's moments.
+
+Strategies need to know no more of it, since JAX differentiates the small arithmetic.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._passes.base import Axes
+from .._passes.norm import stack_rows
+from .._primitive.collectives import Peers
+from .._primitive.sharding import align
+
+
+class Norm(abc.ABC):
+    name: str
+    uses_moments: bool = True
+    per_sample: bool = False  # Moments and coefficients are then (3, N, C) rather than (3, C).
+    inplace: bool = False  # The backward pass inverts the result, so z need not be kept.
+
+    @abc.abstractmethod
+    def coefficients(self, moments: Any, parameters: Any) -> tuple[Array, Any]:
+        """Rows of center, gain and shift, and statistics for the caller. It closes over no tracer."""
+
+    def linearised(self, z: Array, moments: Array | None, parameters: Any) -> tuple["Coefficients", Any]:
+        """The same with their pullback, and typed as a pass on `z` takes them."""
+
+        def aligned(moments: Array | None, parameters: Any) -> tuple[Array, Any]:
+            rows, statistics = self.coefficients(moments, parameters)
+            axes = Axes.PER_SAMPLE if self.per_sample else Axes.SHARED
+            return align([Axes.IMAGE, axes], [z, rows])[1], statistics
+
+        rows, pullback, statistics = jax.vjp(aligned, moments, parameters, has_aux=True)
+        return Coefficients(rows, moments, pullback), statistics
+
+
+class Coefficients(NamedTuple):
+    rows: Array
+    moments: Array | None
+    pullback: Callable[[Array], Any]
+
+    def backward(self, sums: Array, dmoments: Array | None) -> tuple[Array, Any]:
+        """The correction that `BackwardApply` takes, and the parameters' gradients.
+
+        `sums` are `BackwardReduce`'s. `dmoments` comes from whatever else has used the moments.
+        """
+        center, gain, _ = self.rows
+        through_rows, dparameters = self.pullback(stack_rows([-gain * sums[0], sums[1], sums[0]]))
+        if self.moments is None:
+            return jnp.zeros_like(sums), dparameters
+        count, mean, _ = self.moments
+        _, dmean, dvar = through_rows + dmoments
+        offset, slope = dmean / jnp.maximum(count, 1), 2 * dvar / jnp.maximum(count, 1)
+        return stack_rows([offset + slope * (center - mean), slope]), dparameters
+
+
+class Vectors(NamedTuple):
+    """A norm's parameters, in the accumulator's type. Statistics are None unless they are given."""
+
+    scale: Array
+    bias: Array
+    mean: Array | None = None
+    var: Array | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class BatchNorm(Norm):
+    """Its statistics are the moments of the whole batch, over all peers."""
+
+    name = "batch norm"
+    eps: float
+    uses_moments: bool = True
+    inplace: bool = False
+    peers: Peers | None = None
+
+    def coefficients(self, moments: Any, parameters: Vectors) -> tuple[Array, Any]:
+        scale, bias, mean, var = parameters
+        if self.uses_moments:
+            moments = self.peers.merge_moments(moments) if self.peers else moments
+            _, mean, var = moments
+        assert mean is not None and var is not None
+        return stack_rows([mean, scale * lax.rsqrt(var + self.eps), bias]), moments
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupNorm(Norm):
+    """Its scale and bias are (1, C) or (N, C)."""
+
+    name = "group norm"
+    per_sample = True
+    groups: int
+    eps: float
+
+    def coefficients(self, moments: Any, parameters: Vectors) -> tuple[Array, Any]:
+        samples, channels = moments.shape[1:]
+        _, means, variances = moments.reshape(3, samples, self.groups, channels // self.groups)
+        mean = means.mean(-1, keepdims=True)
+        var = (variances + jnp.square(means - mean)).mean(-1, keepdims=True)
+        zeros = jnp.zeros_like(means)  # Adding them broadcasts, and keeps the batch's sharding.
+        center, inverse = (lax.collapse(v + zeros, -2) for v in (mean, lax.rsqrt(var + self.eps)))
+        return stack_rows(
+            [center, inverse * parameters.scale, parameters.bias + lax.collapse(zeros, -2)]
+        ), None

@@ -1,0 +1,57 @@
+"""A convolution with its bias, residual and activation in the same pass."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from jax import Array
+
+from ..._passes.activations import IDENTITY
+from ..._passes.base import Axes, accumulator_type
+from ..._passes.conv import ConvPass, Epilogue
+from ..._primitive.primitive import run_pass
+from ..._primitive.sharding import align
+from ..activation_backward import through_activation, through_activation_and_bias
+from ..chain import Chain, Operands, Outcome, RunChain
+from ..differentiation import with_backward
+
+
+def takes(chain: Chain, operands: Operands) -> bool:
+    return chain.norm is None
+
+
+def _forward(pass_: ConvPass, operands: Any) -> Any:
+    activation, (x, kernel, *_) = pass_.epilogue.activation, operands
+    if activation.output_gives_slope:
+        (y,) = run_pass(pass_, *operands)
+        return (y, None), (x, kernel, y if activation else None)
+    linear = dataclasses.replace(pass_.epilogue, activation=IDENTITY)
+    (before,) = run_pass(dataclasses.replace(pass_, epilogue=linear), *operands)
+    y = activation(before.astype(accumulator_type(x.dtype))).astype(x.dtype)
+    return (y, None), (x, kernel, before)
+
+
+def _backward(pass_: ConvPass, kept: Any, dy: Array) -> Any:
+    (x, kernel, gives_slope), epilogue = kept, pass_.epilogue
+    if epilogue.bias:
+        g, dbias = through_activation_and_bias(
+            epilogue.activation, gives_slope, dy, epilogue.residual, pass_.options
+        )
+        dbias = dbias if epilogue.wide_bias else dbias.astype(dy.dtype)
+    else:
+        g, dbias = through_activation(epilogue.activation, gives_slope, dy), None
+    dx, dkernel = pass_.operand_gradient(run_pass, 0, kernel, g), pass_.operand_gradient(run_pass, 1, x, g)
+    return [dx, dkernel, dbias, g if epilogue.residual else None]
+
+
+def run(chain: Chain, operands: Operands, run_chain: RunChain) -> Outcome:
+    assert chain.conv
+    x, kernel, bias, residual = operands.x, operands.kernel, operands.bias, operands.residual
+    pass_ = dataclasses.replace(chain.conv, epilogue=Epilogue.of(x.dtype, bias, residual, chain.activation))
+    convolve = with_backward(
+        functools.partial(_forward, pass_),
+        functools.partial(_backward, pass_),
+        lambda operands: (run_pass(pass_, *operands)[0], None),
+    )
+    y, _ = convolve(align([Axes.IMAGE, Axes.SHARED, Axes.SHARED, Axes.IMAGE], [x, kernel, bias, residual]))
+    return Outcome([y])

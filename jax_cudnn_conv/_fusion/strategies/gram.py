@@ -1,0 +1,143 @@
+"""Batch norm of a widening 1x1 convolution, from the Gram matrix of its narrow input.
+
+The moments of z = x w follow from those of x, so the norm becomes the convolution's epilogue and the wide z
+is never written, read or kept. The backward pass is written out because that of automatic differentiation
+rounds two large, nearly equal terms before it subtracts them.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..._passes.base import Axes
+from ..._passes.conv import ConvPass, Epilogue
+from ..._passes.geometry import Axis, Geometry
+from ..._passes.gram_backward import GramBackward
+from ..._passes.norm import Statistics, stack_rows
+from ..._primitive.primitive import run_pass
+from ..._primitive.sharding import align_images
+from ..activation_backward import through_activation_and_bias
+from ..chain import Chain, Operands, Outcome, RunChain
+from ..differentiation import with_backward
+from ..norms import Coefficients
+
+_TF32_BITS, _BFLOAT16_BITS = 10, 7
+
+
+def takes(chain: Chain, operands: Operands) -> bool:
+    """Only in bfloat16, which has lost already what sums of squares lose, and has the range for any gain."""
+    conv, norm, options = chain.conv, chain.norm, chain.options
+    if not (conv and norm and operands.kernel is not None):
+        return False
+    rows = len(operands.x) * math.prod(conv.geometry.output_size)
+    return (
+        conv.op == "fprop"
+        and conv.geometry.is_pointwise
+        and operands.x.dtype == jnp.bfloat16
+        and chain.activation.output_gives_slope
+        and not (norm.per_sample or norm.inplace or chain.gate or chain.pool or operands.mask is not None)
+        and not options.implementation
+        and not options.deterministic  # XLA picks the kernels of the small sums by timing.
+        and pays_off(rows, *operands.kernel.shape[-2:])
+    )
+
+
+def pays_off(rows: int, channels_in: int, channels_out: int) -> bool:
+    """Whether five passes over the output cost more than the products of channel-by-channel matrices."""
+    return channels_out >= 2 * channels_in and rows >= 64 * channels_in and rows * channels_out >= 2**24
+
+
+def run(chain: Chain, operands: Operands, run_chain: RunChain) -> Outcome:
+    assert chain.conv
+    x = lax.slice(operands.x, (0,) * operands.x.ndim, operands.x.shape, (1, *chain.conv.geometry.strides, 1))
+    conv = dataclasses.replace(chain.conv, geometry=Geometry.of([Axis(size) for size in x.shape[1:-1]]))
+    x, kernel, residual = align_images(
+        [Axes.IMAGE, Axes.SHARED, Axes.IMAGE], [x, operands.kernel, operands.residual], operands.norm
+    )
+    normalise = with_backward(
+        functools.partial(_forward, chain, conv),
+        functools.partial(_backward, chain, conv, residual is not None),
+    )
+    (y, moments), statistics = normalise(Operands([x], kernel, norm=operands.norm, residual=residual))
+    return Outcome([y], moments, statistics)
+
+
+def _in_two_terms(matrix: Array, bits: int) -> tuple[Array, Array]:
+    leading = lax.reduce_precision(matrix, exponent_bits=8, mantissa_bits=bits)
+    return leading, matrix - leading
+
+
+def _times_kernel(conv: ConvPass, matrix: Array, w: Array) -> Array:
+    """matrix @ w. Correlated channels need more of its bits than TF32 keeps, so it goes in as two terms.
+
+    It runs as a convolution, since XLA would spend seconds of compiling on tuning each shape of product.
+    """
+    pass_ = dataclasses.replace(conv, geometry=Geometry.of([Axis(len(matrix))]))
+    terms = jnp.concatenate(_in_two_terms(matrix, _TF32_BITS), 1)
+    return run_pass(pass_, terms[None], jnp.concatenate([w, w])[None])[0][0]
+
+
+def _outer_sum(conv: ConvPass, a: Array, b: Array) -> Array:
+    (total,) = run_pass(dataclasses.replace(conv, op="wgrad", wide=True), a, b)
+    return total.reshape(total.shape[-2:])
+
+
+class _Kept(NamedTuple):
+    x: Array
+    w: Array  # The kernel as a float32 matrix.
+    x_mean: Array
+    covariance_w: Array
+    coefficients: Coefficients
+    y: Array | None  # For the activation's slope.
+
+
+def _forward(chain: Chain, conv: ConvPass, operands: Operands) -> Any:
+    assert chain.norm and operands.kernel is not None
+    x, kernel, residual = operands.x, operands.kernel, operands.residual
+    w, rows = kernel.reshape(kernel.shape[-2:]).astype(jnp.float32), max(1, math.prod(x.shape[:-1]))
+    count, x_mean, _ = run_pass(Statistics(options=chain.options), x)[0]
+    covariance = _outer_sum(conv, x, x) / rows - jnp.outer(x_mean, x_mean)
+    covariance_w = _times_kernel(conv, covariance, w)
+    mean = (x_mean[:, None] * w).sum(0)
+    # A variance below the rounding error of mean² is noise.
+    var = jnp.maximum((covariance_w * w).sum(0), jnp.finfo(w.dtype).eps * mean * mean)
+    moments = stack_rows([jnp.broadcast_to(count[0], mean.shape), mean, var])
+    coefficients, statistics = chain.norm.linearised(x, moments, operands.norm)
+    center, gain, shift = coefficients.rows
+    epilogue = Epilogue.of(x.dtype, shift, residual, chain.activation, gain)
+    (y,) = run_pass(
+        dataclasses.replace(conv, epilogue=epilogue), x, kernel, gain, shift - center * gain, residual
+    )
+    kept = _Kept(x, w, x_mean, covariance_w, coefficients, y if chain.activation else None)
+    return ((y, moments), statistics), kept
+
+
+def _backward(chain: Chain, conv: ConvPass, has_residual: bool, kept: _Kept, cotangents: Any) -> Operands:
+    """z's gradient is `g * gain + offset + (z - mean) * slope`, and is never made."""
+    (x, w, x_mean, covariance_w, coefficients, y), (dy, dmoments) = kept, cotangents
+    assert coefficients.moments is not None
+    (center, gain, _), (count, mean, _) = coefficients.rows, coefficients.moments
+    g, g_sum = through_activation_and_bias(chain.activation, y, dy, has_residual, chain.options)
+    cross = _outer_sum(conv, x, g) - jnp.outer(x_mean, g_sum)
+    sums = stack_rows([g_sum, (w * cross).sum(0) + (mean - center) * g_sum])
+    (offset, slope), dnorm = coefficients.backward(sums, dmoments)
+    offset += slope * (mean - center)
+    dw = (
+        cross * gain[None]
+        + covariance_w * (count * slope)[None]
+        + jnp.outer(x_mean, g_sum * gain + count * offset)
+    )
+
+    # The terms cancel only if all of them go through the same kernel, so each takes the first one's rounding.
+    gained, _ = _in_two_terms(w * gain[None], _BFLOAT16_BITS)
+    rounded = jnp.where(gain[None] == 0, w, gained / jnp.where(gain == 0, 1, gain)[None])
+    through_variance = _times_kernel(conv, rounded * slope[None], w.T).T
+    matrix = jnp.concatenate([gained.T, *_in_two_terms(through_variance, _BFLOAT16_BITS)]).astype(x.dtype)
+    shift = (rounded * offset[None]).sum(1) - (x_mean[:, None] * through_variance).sum(0)
+    (dx,) = run_pass(GramBackward(options=chain.options), g, x, matrix, shift)
+    dkernel = dw.reshape(*conv.geometry.kernel_size, *dw.shape).astype(x.dtype)
+    return Operands([dx], dkernel, norm=dnorm, residual=g if has_residual else None)

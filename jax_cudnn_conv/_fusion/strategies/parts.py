@@ -1,0 +1,94 @@
+"""A convolution or a norm of a concatenation, without the concatenation.
+
+A convolution becomes a sum of one for each part. A norm shares only its small arithmetic among the parts.
+"""
+
+import functools
+import itertools
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from ..._passes.base import Axes
+from ..._passes.norm import Apply, BackwardApply, BackwardReduce, Statistics
+from ..._primitive.primitive import run_pass
+from ..._primitive.sharding import align_images
+from ..chain import Chain, Operands, Outcome, RunChain
+from ..differentiation import with_backward
+
+_LEAST_CHANNELS = 64  # With fewer, a convolution leaves part of a tensor-core tile idle.
+
+
+def takes(chain: Chain, operands: Operands) -> bool:
+    return len(operands.inputs) > 1
+
+
+def pays_off(chain: Chain, operands: Operands) -> bool:
+    """Whether keeping the parts apart moves less memory than joining them."""
+    if chain.conv is None:
+        is_plain = not (chain.gate or chain.pool) and operands.residual is None
+        return bool(chain.norm and chain.norm.uses_moments and is_plain)
+    parts = operands.inputs
+    if (
+        chain.upsampling
+        or chain.conv.geometry.groups > 1
+        or min(x.shape[-1] for x in parts) < _LEAST_CHANNELS
+    ):
+        return False
+    # Joining copies the parts in both directions. Each further part writes and reads the result likewise.
+    result = chain.conv.results(parts[0], operands.kernel)[0]
+    return (len(parts) - 1) * math.prod(result.shape) < sum(math.prod(x.shape) for x in parts)
+
+
+def run(chain: Chain, operands: Operands, run_chain: RunChain) -> Outcome:
+    if chain.conv:
+        return _sum_of_convolutions(chain, operands, run_chain)
+    parts = align_images([Axes.IMAGE] * len(operands.inputs), operands.inputs, operands.norm)
+    normalise = with_backward(functools.partial(_forward, chain), functools.partial(_backward, chain))
+    (ys, moments), statistics = normalise((parts, operands.norm))
+    return Outcome(ys, moments, statistics)
+
+
+def _split(values: Array, parts: Any, axis: int = -1) -> list[Array]:
+    return jnp.split(values, list(itertools.accumulate(part.shape[-1] for part in parts[:-1])), axis)
+
+
+def _sum_of_convolutions(chain: Chain, operands: Operands, run_chain: RunChain) -> Outcome:
+    assert chain.conv and operands.kernel is not None
+    kernels = _split(operands.kernel, operands.inputs, -2 if chain.conv.op == "fprop" else -1)
+    *earlier, last = (Operands([x], kernel) for x, kernel in zip(operands.inputs, kernels))
+    linear, total = Chain(chain.options, conv=chain.conv), None if chain.norm else operands.residual
+    for part in earlier:
+        total = run_chain(linear, part._replace(residual=total)).y
+    if chain.norm:
+        z = run_chain(linear, last._replace(residual=total)).y
+        return run_chain(chain.without("conv"), operands.after_conv(z))
+    return run_chain(chain, last._replace(bias=operands.bias, residual=total))
+
+
+def _settings(chain: Chain) -> dict[str, Any]:
+    assert chain.norm
+    return {"per_sample": chain.norm.per_sample, "options": chain.options}
+
+
+def _forward(chain: Chain, operands: Any) -> Any:
+    assert chain.norm
+    parts, parameters = operands
+    moments = jnp.concatenate([run_pass(Statistics(**_settings(chain)), x)[0] for x in parts], -1)
+    coefficients, statistics = chain.norm.linearised(parts[0], moments, parameters)
+    apply = Apply(activation=chain.activation, **_settings(chain))
+    ys = [run_pass(apply, x, rows)[0] for x, rows in zip(parts, _split(coefficients.rows, parts))]
+    return ((ys, moments), statistics), (parts, coefficients)
+
+
+def _backward(chain: Chain, kept: Any, cotangents: Any) -> Any:
+    (parts, coefficients), (dys, dmoments) = kept, cotangents
+    by_part = list(zip(dys, parts, _split(coefficients.rows, parts)))
+    reduce = BackwardReduce(activation=chain.activation, **_settings(chain))
+    sums = jnp.concatenate([run_pass(reduce, *operands)[0] for operands in by_part], -1)
+    correction, dparameters = coefficients.backward(sums, dmoments)
+    apply = BackwardApply(activation=chain.activation, **_settings(chain))
+    dxs = [run_pass(apply, *operands, own)[0] for operands, own in zip(by_part, _split(correction, parts))]
+    return dxs, dparameters

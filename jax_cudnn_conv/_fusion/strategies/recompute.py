@@ -1,0 +1,36 @@
+"""Runs a convolution again in the backward pass, where it makes a large result from next to nothing.
+
+A U-Net's first one does.
+"""
+
+import math
+from typing import Any
+
+import jax
+
+from ..._passes.conv import ROLES
+from ..chain import Chain, Operands, Outcome, RunChain
+from . import norm_passes
+
+_LEAST_OUTPUTS = 2**25
+_LEAST_GROWTH = 16
+_MOST_TERMS = 32
+
+
+def takes(chain: Chain, operands: Operands) -> bool:
+    if not (chain.conv and chain.norm and operands.kernel is not None) or chain.norm.inplace:
+        return False
+    outputs = math.prod(chain.conv.results(operands.x, operands.kernel)[0].shape)
+    is_large = outputs >= max(_LEAST_OUTPUTS, _LEAST_GROWTH * operands.x.size)
+    return is_large and chain.conv.op == "fprop" and math.prod(operands.kernel.shape[:-1]) <= _MOST_TERMS
+
+
+def _all_but_convolutions(primitive: Any, *_: Any, pass_: Any = None, **__: Any) -> bool:
+    return pass_ is None or pass_.name not in ROLES
+
+
+def run(chain: Chain, operands: Operands, run_chain: RunChain) -> Outcome:
+    def apart(operands: Operands) -> Outcome:
+        return norm_passes.after_conv(chain, operands, with_moments=False)
+
+    return jax.checkpoint(apart, policy=_all_but_convolutions)(operands)
