@@ -35,7 +35,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--contenders", nargs="+", choices=CONTENDERS, default=(), metavar="WHO", help="default: by set")
     add("--output", type=Path, default=Path("out/benchmark.json"), help="extended if it exists (%(default)s)")
     add("--resume", action="store_true", help="skip the rows that the output already has")
-    add("--seed", type=int, default=0, help="draws the unseen set")
+    add("--seed", type=int, default=0, help="draws the unseen set and the sweep")
     add("--jobs", type=int, default=1, help="processes that compile at once; measurements are never shared")
     add("--deadline", type=float, default=math.inf, metavar="SECONDS", help="stop after so long")
     add("--timeout", type=float, default=600, metavar="SECONDS", help="give up a case after so long")
@@ -84,7 +84,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not (tasks := choose_tasks(args)):
         parser.error("no case matches these --sets, --cases and --contenders")
     results = Results(args.output, args.tflops, args.terabytes, args.profile)
-    draw = {"tiny": args.tiny} | ({"seed": args.seed} if any(task.set == "unseen" for task in tasks) else {})
+    draw = {"tiny": args.tiny} | (
+        {"seed": args.seed} if any(task.set in ("unseen", "sweep") for task in tasks) else {}
+    )
     for name, value in draw.items():
         if results.machine.get(name, value) != value:
             parser.error(f"{args.output} was made with another --{name}: choose another --output")

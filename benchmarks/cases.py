@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from benchmarks import networks, unseen
-from benchmarks.problems import Case, Conv, Network, Norm
+from benchmarks import sweep, unseen
+from benchmarks.models import classic, modern
+from benchmarks.problems import Case, Conv, Network, Norm, Pool
 
 F16, F32 = "float16", "float32"
 Transposed = partial(Conv, transposed=True)
@@ -59,6 +60,19 @@ NORM = [
     Norm("bn+relu 256 @14", (256, 14, 14, 256)),
     Norm("bn+relu 3d 32 @128", (2, 128, 128, 128, 32)),
     Norm("bn+relu 64 @56 f32", (256, 56, 56, 64), dtype=F32),
+    Norm("gn+relu g32 256 @64", (32, 64, 64, 256), groups=32),
+]
+
+POOLS = [Pool(f"{kind} pool 3x3/2 64 @112", (256, 112, 112, 64), kind) for kind in ("max", "avg")]
+
+# Layers on which cuDNN's first choices are far from the floor.
+CLIFFS = [
+    Conv("forward 1d k7 d5 256", 32, (512,), 256, 256, 7, dilation=5, forward_only=True),
+    Conv("1d k11 d3 256", 32, (512,), 256, 256, 11, dilation=3),
+    Conv("bias 1d k3 2048", 16, (512,), 2048, 2048, 3, activation="identity"),
+    Conv("grouped 3x3 g32 768 @56", 10, (56, 56), 768, 768, 3, groups=32),
+    Conv("bias 1x1 g2 512>128 f32", 32, (64, 64), 512, 128, 1, groups=2, dtype=F32, activation="identity"),
+    Conv("bias 1x1 512>128 f32", 32, (64, 64), 512, 128, 1, dtype=F32, activation="identity"),
 ]
 
 MIXED = [
@@ -74,17 +88,29 @@ MIXED = [
     Conv("batch 1 3x3 512 @14", 1, (14, 14), 512, 512, 3),
 ]
 
-DCGAN = Network("dcgan_g", networks.dcgan_generator, (256, 4, 4, 1024), 8, 2)
+DCGAN = Network("dcgan_g", classic.dcgan_generator, (256, 4, 4, 1024), 8, 2)
 NETWORKS = [
-    Network("resnet50", networks.resnet50, (256, 224, 224, 3), 25, 11),
-    Network("mobilenet_v2", networks.mobilenet_v2, (256, 224, 224, 3), 89, 10),
-    Network("unet2d", partial(networks.unet, widths=(64, 128, 256, 512, 1024)), (16, 256, 256, 3), 36, 4),
-    Network("unet3d", partial(networks.unet, widths=(32, 64, 128, 256)), (2, 96, 96, 96, 1), 32, 4),
+    Network("resnet50", classic.resnet50, (256, 224, 224, 3), 25, 11),
+    Network("mobilenet_v2", classic.mobilenet_v2, (256, 224, 224, 3), 89, 10),
+    Network("unet2d", partial(classic.unet, widths=(64, 128, 256, 512, 1024)), (16, 256, 256, 3), 36, 4),
+    Network("unet3d", partial(classic.unet, widths=(32, 64, 128, 256)), (2, 96, 96, 96, 1), 32, 4),
     DCGAN,
+    Network("convnext_t", modern.convnext_t, (128, 224, 224, 3), 60, 12),
+    Network("efficientnet_b0", modern.efficientnet_b0, (256, 224, 224, 3), 100, 12),
+    Network("vae_decoder", modern.vae_decoder, (8, 32, 32, 4), 40, 12),
+    Network("ddpm_unet", modern.ddpm_unet, (64, 64, 64, 3), 60, 8),
+    Network("nnunet3d", modern.nnunet3d, (2, 128, 128, 128, 1), 80, 8),
+    Network("impala", modern.impala, (2048, 64, 64, 3), 20, 3),
+    Network("dreamer", modern.dreamer, (1024, 64, 64, 3), 25, 3),
+    Network("hifigan_g", modern.hifigan_g, (32, 64, 80), 100, 5),
+]
+
+FRAMEWORKS = [
+    replace(NETWORKS[0], name=f"{name} resnet50", framework=name) for name in ("keras", "haiku", "equinox")
 ]
 
 INPLACE = [
-    Network("16 blocks", partial(networks.plain_blocks, blocks=16, width=128), (64, 56, 56, 128), 10, 3),
+    Network("16 blocks", partial(classic.plain_blocks, blocks=16, width=128), (64, 56, 56, 128), 10, 3),
 ]
 
 # Pairs: the usual batch, then ten times that.
@@ -110,9 +136,13 @@ def case_sets(seed: int) -> dict[str, Sequence[Case]]:
         "transposed": TRANSPOSED,
         "depthwise": DEPTHWISE,
         "norm": NORM,
+        "pools": POOLS,
+        "cliffs": CLIFFS,
         "mixed": MIXED,
         "unseen": unseen.draw(seed),
+        "sweep": sweep.draw(seed),
         "networks": NETWORKS,
+        "frameworks": FRAMEWORKS,
         "inplace": INPLACE,
         "scaling": SCALING,
         "compile": COMPILE,

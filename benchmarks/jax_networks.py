@@ -1,6 +1,8 @@
-"""A network's training step in Flax, over stock layers or this package's."""
+"""A network's training step in JAX, over stock layers or this package's."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -12,58 +14,98 @@ from jax import Array
 
 import jax_cudnn_conv as jcc
 from benchmarks import data
-from benchmarks.networks import CLASSES, Layers
+from benchmarks.models import frameworks
+from benchmarks.models.layers import NORM_GROUPS, Layers, padding_of
 from benchmarks.problems import Network
 
 DTYPE = jnp.bfloat16
 OPTIMIZER = optax.sgd(1e-3, momentum=0.9)
 
 
-def _conv_arguments(x: Array, features: int, k: int, stride: int, groups: int) -> dict[str, Any]:
-    window = {"kernel_size": (k,) * (x.ndim - 2), "strides": stride, "padding": k // 2}
-    return {"features": features, "feature_group_count": groups, "dtype": DTYPE, **window}
+def _window(x: Array, k: int, stride: int, dilation: int = 1) -> dict[str, Any]:
+    padding = padding_of(k, stride, dilation)
+    return {
+        "kernel_size": (k,) * (x.ndim - 2),
+        "strides": stride,
+        "padding": padding,
+        "kernel_dilation": dilation,
+    }
+
+
+class _Gain(nn.Module):
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        return x * self.param("scale", nn.initializers.ones, x.shape[-1:]).astype(x.dtype)
 
 
 class StockLayers(Layers):
+    """Flax's layers. With `jcc.linen` as the library, only the import has changed."""
+
     def __init__(self, library: Any = nn) -> None:
-        self.library = library
+        self.nn = library
 
-    def conv(self, x: Array, features: int, k: int, stride: int = 1, groups: int = 1) -> Array:
-        return self.library.Conv(**_conv_arguments(x, features, k, stride, groups), use_bias=False)(x)
+    def conv(
+        self,
+        x: Array,
+        features: int,
+        k: int,
+        stride: int = 1,
+        groups: int = 1,
+        dilation: int = 1,
+        bias: bool = True,
+    ) -> Array:
+        window = _window(x, k, stride, dilation)
+        return self.nn.Conv(features, **window, feature_group_count=groups, use_bias=bias, dtype=DTYPE)(x)
 
-    def conv_transpose(self, x: Array, features: int, k: int, stride: int) -> Array:
+    def conv_transpose(self, x: Array, features: int, k: int, stride: int, bias: bool = True) -> Array:
         rank = x.ndim - 2
-        layer = self.library.ConvTranspose(
-            features, (k,) * rank, (stride,) * rank, use_bias=False, dtype=DTYPE
-        )
-        return layer(x)
+        return self.nn.ConvTranspose(features, (k,) * rank, (stride,) * rank, use_bias=bias, dtype=DTYPE)(x)
 
-    def norm(self, x: Array, activation: str | None, residual: Array | None = None) -> Array:
-        y = nn.BatchNorm(False, dtype=DTYPE)(x)
-        y = y if residual is None else y + residual
-        return getattr(nn, activation)(y) if activation else y
+    def dense(self, x: Array, features: int) -> Array:
+        return self.nn.Dense(features, dtype=DTYPE)(x)
 
-    def max_pool(self, x: Array) -> Array:
-        return nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+    def norm(self, x: Array, kind: str) -> Array:
+        layers = {
+            "batch": partial(self.nn.BatchNorm, False),
+            "group": partial(self.nn.GroupNorm, NORM_GROUPS),
+            "instance": self.nn.InstanceNorm,
+            "layer": self.nn.LayerNorm,
+            "rms": self.nn.RMSNorm,
+        }
+        return layers[kind](dtype=DTYPE)(x)
+
+    def activate(self, x: Array, name: str) -> Array:
+        return getattr(self.nn, name)(x)
+
+    def max_pool(self, x: Array, k: int, stride: int) -> Array:
+        return self.nn.max_pool(x, (k, k), (stride, stride), [(padding_of(k, stride),) * 2] * 2)
+
+    def upsample(self, x: Array) -> Array:
+        return jax.image.resize(x, (len(x), *(2 * size for size in x.shape[1:-1]), x.shape[-1]), "nearest")
+
+    def mean(self, x: Array) -> Array:
+        return x.mean(range(1, x.ndim - 1), keepdims=True)
 
     def concatenate(self, a: Array, b: Array) -> Array:
         return jnp.concatenate([a, b], -1)
 
-    def classify(self, x: Array) -> Array:
-        return nn.Dense(CLASSES, dtype=DTYPE)(x.mean((1, 2)))
+    def gain(self, x: Array) -> Array:
+        return _Gain()(x)
 
 
-class DropInLayers(StockLayers):
+class ActivatingLayers(StockLayers):
+    """Our layers, with `activation=` and `residual=` given to batch norm."""
+
     def __init__(self, inplace: bool = False) -> None:
         super().__init__(jcc.linen)
         self.inplace = inplace
 
-    def norm(self, x: Array, activation: str | None, residual: Array | None = None) -> Array:
-        layer = self.library.BatchNorm(False, dtype=DTYPE, activation=activation, inplace=self.inplace)
+    def batch_norm(self, x: Array, activation: str | None, residual: Array | None = None) -> Array:
+        layer = self.nn.BatchNorm(False, dtype=DTYPE, activation=activation, inplace=self.inplace)
         return layer(x, residual=residual)
 
 
-class FusedLayers(DropInLayers):
+class RewrittenLayers(ActivatingLayers):
     def conv_norm(
         self,
         x: Array,
@@ -74,9 +116,18 @@ class FusedLayers(DropInLayers):
         activation: str | None = None,
         residual: Array | None = None,
     ) -> Array:
-        arguments = _conv_arguments(x, features, k, stride, groups)
-        layer = self.library.ConvBatchNorm(**arguments, use_running_average=False, activation=activation)
-        return layer(x, residual=residual)
+        settings = {"feature_group_count": groups, "use_running_average": False, "activation": activation}
+        return self.nn.ConvBatchNorm(features, **_window(x, k, stride), **settings, dtype=DTYPE)(
+            x, residual=residual
+        )
+
+
+_LAYERS: dict[str, Callable[[], Layers]] = {
+    "import": lambda: StockLayers(jcc.linen),
+    "layers": ActivatingLayers,
+    "inplace": partial(ActivatingLayers, inplace=True),
+    "rewritten": RewrittenLayers,
+}
 
 
 class Model(nn.Module):
@@ -85,11 +136,7 @@ class Model(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        if self.contender in ("xla", "accelerate"):
-            return self.case.apply(StockLayers(), x)
-        if self.contender in ("layers", "inplace"):
-            return self.case.apply(DropInLayers(self.contender == "inplace"), x)
-        return self.case.apply(FusedLayers(), x)
+        return self.case.apply(_LAYERS.get(self.contender, StockLayers)(), x)
 
 
 def _initial_value(path: Any, variable: jax.ShapeDtypeStruct) -> np.ndarray:
@@ -99,30 +146,44 @@ def _initial_value(path: Any, variable: jax.ShapeDtypeStruct) -> np.ndarray:
     return np.full(variable.shape, path[-1].key in ("scale", "var"), np.float32)
 
 
+def _flax_model(model: Any, x: jax.ShapeDtypeStruct) -> frameworks.Trainable:
+    variables = jax.tree.map_with_path(
+        _initial_value, jax.eval_shape(lambda x: model.init(jax.random.key(0), x), x)
+    )
+    parameters = variables.pop("params")
+
+    def apply(parameters: Any, state: Any, x: Array) -> tuple[Array, Any]:
+        return model.apply({"params": parameters, **state}, x, mutable=list(state))
+
+    return frameworks.Trainable(parameters, variables, apply)
+
+
 class NetworkStep:
     def __init__(self, case: Network, contender: str) -> None:
-        self.model = Model(case, contender)
-        self.function = jcc.accelerate(self._train) if contender == "accelerate" else self._train
+        self.function = jcc.accelerate(self._train) if contender == "step" else self._train
         self._images = jax.jit(lambda noise: jnp.resize(noise.astype(DTYPE), case.shape))
         self._x = self._images.eval_shape(data.noise(0))
-        variables = jax.eval_shape(lambda x: self.model.init(jax.random.key(0), x), self._x)
-        variables = jax.tree.map_with_path(_initial_value, variables)
-        optimizer = jax.eval_shape(OPTIMIZER.init, variables["params"])
+        is_plain = contender in ("xla", "step", *_LAYERS)
+        wrap: Any = (lambda model: model) if is_plain else jcc.accelerate
+        if case.framework == "flax":
+            self.model = _flax_model(wrap(Model(case, contender)), self._x)
+        else:
+            with jax.default_device(jax.devices("cpu")[0]):  # Which compiles the initialisers much sooner.
+                self.model = frameworks.MODELS[case.framework](case.shape, wrap)
+        optimizer = jax.eval_shape(OPTIMIZER.init, self.model.parameters)
         optimizer = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), optimizer)
-        self._state = variables["params"], variables["batch_stats"], optimizer
+        self._state = jax.device_get((self.model.parameters, self.model.state, optimizer))
 
     def _train(self, state: Any, x: Array) -> tuple[Any, Array]:
-        params, statistics, optimizer = state
+        parameters, statistics, optimizer = state
 
-        def objective(params: Any) -> tuple[Array, Any]:
-            y, new = self.model.apply(
-                {"params": params, "batch_stats": statistics}, x, mutable=["batch_stats"]
-            )
-            return jnp.mean(jnp.square(y.astype("float32") - 1)), new["batch_stats"]
+        def objective(parameters: Any) -> tuple[Array, Any]:
+            y, new_statistics = self.model.apply(parameters, statistics, x)
+            return jnp.mean(jnp.square(y.astype("float32") - 1)), new_statistics
 
-        (loss, new_statistics), gradients = jax.value_and_grad(objective, has_aux=True)(params)
+        (loss, new_statistics), gradients = jax.value_and_grad(objective, has_aux=True)(parameters)
         updates, optimizer = OPTIMIZER.update(gradients, optimizer)
-        return (optax.apply_updates(params, updates), new_statistics, optimizer), loss
+        return (optax.apply_updates(parameters, updates), new_statistics, optimizer), loss
 
     def jit(self) -> Any:
         return jax.jit(self.function, donate_argnums=0)

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 import jax_cudnn_conv as jcc
 from benchmarks import data
-from benchmarks.problems import Conv, Norm, Operand, Operator
+from benchmarks.problems import Conv, Norm, Operand, Operator, Pool
 
 
 def our_conv(case: Conv, *operands: Array) -> Array:
@@ -34,28 +34,50 @@ def stock_conv(case: Conv, x: Array, kernel: Array, bias: Array | None = None) -
     batch, window = (f"NC{space}", f"OI{space}") if case.channels_first else (f"N{space}C", f"{space}IO")
     numbers, strides = (batch, window, batch), (case.stride,) * rank
     if case.transposed:
-        y = lax.conv_transpose(x, kernel, strides, "SAME", dimension_numbers=numbers)
+        padding = [(case.k - 1 - case.padding,) * 2] * rank
+        y = lax.conv_transpose(x, kernel, strides, padding, dimension_numbers=numbers)  # type: ignore[arg-type]
     else:
-        padding, dilation = [(case.padding, case.padding)] * rank, (case.dilation,) * rank
-        y = lax.conv_general_dilated(x, kernel, strides, padding, None, dilation, numbers, case.groups)
+        pairs, dilation = [(case.padding, case.padding)] * rank, (case.dilation,) * rank
+        y = lax.conv_general_dilated(x, kernel, strides, pairs, None, dilation, numbers, case.groups)
     return getattr(jax.nn, case.activation)(y + bias) if case.activation and bias is not None else y
 
 
 def our_norm(case: Norm, x: Array, scale: Array, bias: Array, residual: Array | None = None) -> Array:
+    if case.groups:
+        return jcc.group_norm(
+            x, scale, bias, groups=case.groups, residual=residual, activation=case.activation
+        )
     return jcc.batch_norm(x, scale, bias, residual=residual, activation=case.activation)[0]
 
 
 def stock_norm(case: Norm, x: Array, scale: Array, bias: Array, residual: Array | None = None) -> Array:
     variables = {"params": {"scale": scale, "bias": bias}, "batch_stats": {"mean": bias, "var": scale}}
-    y, _ = nn.BatchNorm(False, dtype=case.dtype).apply(variables, x, mutable=["batch_stats"])
+    layer = (
+        nn.GroupNorm(case.groups, dtype=case.dtype) if case.groups else nn.BatchNorm(False, dtype=case.dtype)
+    )
+    y, _ = layer.apply(variables, x, mutable=["batch_stats"])
     return nn.relu(y if residual is None else y + residual)
+
+
+def our_pool(case: Pool, x: Array) -> Array:
+    return getattr(jcc, f"{case.kind}_pool")(x, 3, strides=2, padding=1)
+
+
+def stock_pool(case: Pool, x: Array) -> Array:
+    return getattr(nn, f"{case.kind}_pool")(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+
+
+_FUNCTIONS: dict[type, Any] = {
+    Conv: (our_conv, stock_conv),
+    Norm: (our_norm, stock_norm),
+    Pool: (our_pool, stock_pool),
+}
 
 
 class OperatorStep:
     def __init__(self, case: Operator, contender: str) -> None:
         self.case, self.stock = case, contender == "xla"
-        conv, norm = (stock_conv, stock_norm) if self.stock else (our_conv, our_norm)
-        self.forward = partial(conv, case) if isinstance(case, Conv) else partial(norm, case)
+        self.forward = partial(_FUNCTIONS[type(case)][self.stock], case)
         self._fill, self._sample = jax.jit(self._filled), jax.jit(self._sampled)
 
     def function(self, dy: Array, *inputs: Array) -> tuple[Array, ...]:

@@ -1,6 +1,7 @@
 """Takes a task through its stages in a JAX worker."""
 
 import ctypes
+import fcntl
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +17,7 @@ from benchmarks.jax_networks import NetworkStep
 from benchmarks.jax_operators import OperatorStep
 from benchmarks.problems import Network
 from benchmarks.tasks import Task
+from jax_cudnn_conv._tuning import search, trials
 
 CU_MEMPOOL_ATTR_RELEASE_THRESHOLD = 4
 
@@ -43,6 +45,21 @@ def trace(function: Callable[[], object]) -> list[timing.Event]:
         with jax.profiler.trace(folder, profiler_options=options):
             function()
         return device_events(jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb")))))
+
+
+def take_turns_at_timing(lock_file: Path) -> None:
+    """Workers tune side by side. So that each finds the plans that it would alone, one at a time measures."""
+
+    def in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any) -> Any:
+            with lock_file.open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                return function(*args)
+
+        return run
+
+    search.Race.time = in_turn(search.Race.time)  # type: ignore[method-assign]
+    trials.is_disturbed = in_turn(trials.is_disturbed)
 
 
 def start() -> dict[str, str]:

@@ -1,11 +1,11 @@
-"""The three kinds of case, with the least work that each needs. Shapes are channels last."""
+"""The kinds of case, with the least work that each needs. Shapes are channels last."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from benchmarks.networks import Layers, Tensor
+from benchmarks.models.layers import Layers, Tensor, padding_of
 
 Shape = tuple[int, ...]
 ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
@@ -103,12 +103,13 @@ class Conv:
 
 @dataclass(frozen=True)
 class Norm:
-    """Batch norm in training, an optional residual and ReLU, with all of their gradients."""
+    """Batch norm in training or group norm, an optional residual and ReLU, with all of their gradients."""
 
     name: str
     shape: Shape
     residual: bool = False
     dtype: str = "bfloat16"
+    groups: int | None = None  # None for batch norm.
 
     activation = "relu"
     channels_first = False
@@ -128,6 +129,37 @@ class Norm:
         return [Work(0, self.output.bytes)] * (10 if self.residual else 8)
 
     def tiny(self) -> "Norm":
+        return replace(self, shape=tuple(min(d, 8) for d in self.shape), groups=self.groups and 2)
+
+
+@dataclass(frozen=True)
+class Pool:
+    """A 3x3 pool with a stride of 2, and its gradient."""
+
+    name: str
+    shape: Shape
+    kind: str  # "max" or "avg"
+    dtype: str = "bfloat16"
+
+    activation = None
+    channels_first = False
+    forward_only = False
+    xla_seconds = 2
+
+    @property
+    def inputs(self) -> list[Operand]:
+        return [Operand(self.shape, self.dtype)]
+
+    @property
+    def output(self) -> Operand:
+        batch, *size, channels = self.shape
+        return Operand((batch, *((d + 1) // 2 for d in size), channels), self.dtype)
+
+    def work(self) -> list[Work]:
+        winners = math.prod(self.output.shape) if self.kind == "max" else 0
+        return [Work(0, self.inputs[0].bytes + self.output.bytes + winners)] * 2
+
+    def tiny(self) -> "Pool":
         return replace(self, shape=tuple(min(d, 8) for d in self.shape))
 
 
@@ -140,17 +172,33 @@ class Network:
     shape: Shape
     xla_seconds: float
     torch_gib: float  # Roughly what PyTorch needs, which unlike XLA cannot tell before it runs.
+    framework: str = "flax"  # Any other brings its own model, and `apply` only gives the floor.
 
     def work(self) -> list[Work]:
-        """The convolutions alone. The first one has no gradient for its input."""
+        """The convolutions and dense layers alone. The first has no gradient for its input."""
         layers = ShapeLayers()
-        self.apply(layers, self.shape)
+        self.apply(layers, Outline(self.shape))
         return layers.work[1:]
 
     def tiny(self) -> "Network":
         _, *size, channels = self.shape
-        side = 48 if len(size) == 2 else 16
+        side = 16 if len(size) != 2 else 48
         return replace(self, shape=(2, *(min(d, side) for d in size), min(channels, 8)))
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A tensor that has only a shape. In arithmetic, the left operand has the result's."""
+
+    shape: Shape
+
+    def _unchanged(self, other: object) -> "Outline":
+        return self
+
+    __add__ = __mul__ = __truediv__ = _unchanged
+
+    def resized(self, size: Callable[[int], int]) -> "Outline":
+        return Outline((self.shape[0], *map(size, self.shape[1:-1]), self.shape[-1]))
 
 
 class ShapeLayers(Layers):
@@ -159,30 +207,52 @@ class ShapeLayers(Layers):
     def __init__(self) -> None:
         self.work: list[Work] = []
 
-    def _run(self, conv: Conv) -> Shape:
+    def _run(self, x: Outline, *settings: int, transposed: bool = False) -> Outline:
+        conv = Conv("", x.shape[0], x.shape[1:-1], x.shape[-1], *settings, transposed=transposed)  # type: ignore[arg-type, misc]
         self.work += conv.work()
-        return conv.output.shape
+        return Outline(conv.output.shape)
 
-    def conv(self, x: Shape, features: int, k: int, stride: int = 1, groups: int = 1) -> Shape:
-        return self._run(Conv("", x[0], x[1:-1], x[-1], features, k, stride, groups))
+    def conv(
+        self,
+        x: Outline,
+        features: int,
+        k: int,
+        stride: int = 1,
+        groups: int = 1,
+        dilation: int = 1,
+        bias: bool = True,
+    ) -> Outline:
+        return self._run(x, features, k, stride, groups, dilation)
 
-    def conv_transpose(self, x: Shape, features: int, k: int, stride: int) -> Shape:
-        return self._run(Conv("", x[0], x[1:-1], x[-1], features, k, stride, transposed=True))
+    def conv_transpose(self, x: Outline, features: int, k: int, stride: int, bias: bool = True) -> Outline:
+        return self._run(x, features, k, stride, transposed=True)
 
-    def norm(self, x: Shape, activation: str | None, residual: Shape | None = None) -> Shape:
+    def dense(self, x: Outline, features: int) -> Outline:
+        return self._run(x, features, 1)
+
+    def norm(self, x: Outline, kind: str) -> Outline:
         return x
 
-    def max_pool(self, x: Shape) -> Shape:
-        return (x[0], x[1] // 2, x[2] // 2, x[3])
+    def activate(self, x: Outline, name: str) -> Outline:
+        return x
 
-    def concatenate(self, a: Shape, b: Shape) -> Shape:
-        return (*a[:-1], a[-1] + b[-1])
+    def max_pool(self, x: Outline, k: int, stride: int) -> Outline:
+        return x.resized(lambda size: (size + 2 * padding_of(k, stride) - k) // stride + 1)
 
-    def classify(self, x: Shape) -> Shape:
+    def upsample(self, x: Outline) -> Outline:
+        return x.resized(lambda size: 2 * size)
+
+    def mean(self, x: Outline) -> Outline:
+        return x.resized(lambda size: 1)
+
+    def concatenate(self, a: Outline, b: Outline) -> Outline:
+        return Outline((*a.shape[:-1], a.shape[-1] + b.shape[-1]))
+
+    def gain(self, x: Outline) -> Outline:
         return x
 
 
-Operator = Conv | Norm
+Operator = Conv | Norm | Pool
 Case = Operator | Network
 
 

@@ -8,20 +8,23 @@ from benchmarks.results import Row
 from benchmarks.tasks import CONTENDERS, DEFAULT_CONTENDERS, WARM_SETS
 
 Entry = dict[str, Row]  # One case's rows, by contender.
-OPERATOR_SETS = ("dense", "transposed", "depthwise", "norm", "mixed", "unseen")
+OPERATOR_SETS = ("dense", "transposed", "depthwise", "norm", "pools", "cliffs", "mixed", "unseen", "sweep")
+WORST_SHOWN = 10
 PEERS = tuple(name for name, contender in CONTENDERS.items() if not contender.ours)
 LABELS = {
     "jcc": "ours",
     "cudnn": "cuDNN forced",
     "cuda": "CUDA forced",
-    "layers": "drop-in layers",
+    "import": "the import alone",
+    "layers": "our layers with `activation=`",
+    "rewritten": "`ConvBatchNorm`",
     "inplace": "in place",
-    "accelerate": "`accelerate`",
+    "step": "`accelerate(step)`",
     "xla": "XLA",
     "torch": "PyTorch",
     "compile": "`torch.compile`",
 }
-NETWORK_LABELS = LABELS | {"jcc": "`ConvBatchNorm`", "xla": "Flax"}
+NETWORK_LABELS = LABELS | {"jcc": "`accelerate(model)`", "xla": "Flax"}
 
 
 def entries(rows: Iterable[Row], set_name: str) -> dict[str, Entry]:
@@ -30,7 +33,7 @@ def entries(rows: Iterable[Row], set_name: str) -> dict[str, Entry]:
     for row in rows:
         if row["set"] == set_name:
             found.setdefault(row["case"], {})[row["contender"]] = row
-    order = {case.name: index for index, case in enumerate(case_sets(0)[set_name]) if set_name != "unseen"}
+    order = {case.name: index for index, case in enumerate(case_sets(0)[set_name])}
     return dict(sorted(found.items(), key=lambda item: (order.get(item[0], 0), item[0])))
 
 
@@ -97,7 +100,15 @@ def _floor(entry: Entry) -> float:
     return next(iter(entry.values()))["floor_ms"]
 
 
+def _worst(cases: dict[str, Entry]) -> dict[str, Entry]:
+    """Those that are slowest beside PyTorch, and those that are furthest from the floor."""
+    by_peer = sorted(cases, key=lambda name: speedup(cases[name], "jcc") or 0)
+    by_floor = sorted(cases, key=lambda name: ratio(_floor(cases[name]), value(cases[name], "jcc")) or 0)
+    return {name: cases[name] for name in by_peer[:WORST_SHOWN] + by_floor[:WORST_SHOWN]}
+
+
 def operator_table(rows: Sequence[Row], set_name: str) -> str:
+    cases = entries(rows, set_name)
     return _markdown(
         [
             {
@@ -107,9 +118,9 @@ def operator_table(rows: Sequence[Row], set_name: str) -> str:
                 "floor": _number(_floor(entry)),
                 "ours / floor": _times(ratio(value(entry, "jcc"), _floor(entry))),
                 "vs XLA": _times(speedup(entry, "jcc", ["xla"])),
-                "vs fastest peer": _times(against_all(entry, "jcc")),
+                "vs PyTorch": _times(speedup(entry, "jcc", ["torch"])),
             }
-            for name, entry in entries(rows, set_name).items()
+            for name, entry in (_worst(cases) if set_name == "sweep" else cases).items()
         ]
     )
 
@@ -134,7 +145,7 @@ def operator_summary(rows: Sequence[Row], contenders: Sequence[str]) -> str:
                         "vs PyTorch": summary(geometric_mean, speedups(cases, who, ["torch"])),
                         "vs fastest peer": summary(geometric_mean, hardest),
                         "worst vs XLA": summary(min, speedups(cases, who, ["xla"])),
-                        "worst vs fastest peer": summary(min, hardest),
+                        "worst vs PyTorch": summary(min, speedups(cases, who, ["torch"])),
                     }
                 )
     return _markdown(lines)
@@ -145,7 +156,8 @@ def network_summary(rows: Sequence[Row]) -> str:
         [
             {
                 "training step (ms)": f"`{name}`",
-                "ours": _cell(entry, "jcc"),
+                NETWORK_LABELS["jcc"]: _cell(entry, "jcc"),
+                NETWORK_LABELS["import"]: _cell(entry, "import"),
                 **{NETWORK_LABELS[who]: _cell(entry, who) for who in PEERS},
                 "vs Flax": _times(speedup(entry, "jcc", ["xla"])),
                 "vs fastest peer": _times(against_all(entry, "jcc")),
@@ -176,13 +188,27 @@ def network_table(rows: Sequence[Row]) -> str:
     )
 
 
+def framework_table(rows: Sequence[Row]) -> str:
+    return _markdown(
+        [
+            {
+                "training step (ms)": name,
+                NETWORK_LABELS["jcc"]: _cell(entry, "jcc"),
+                "unwrapped": _cell(entry, "xla"),
+                "gain": _times(speedup(entry, "jcc")),
+            }
+            for name, entry in entries(rows, "frameworks").items()
+        ]
+    )
+
+
 def inplace_table(rows: Sequence[Row]) -> str:
     return _markdown(
         [
             {
                 name: NETWORK_LABELS[who],
                 "step (ms)": _cell(entry, who),
-                "time / drop-in layers'": _times(ratio(value(entry, who), value(entry, "layers"))),
+                "time / not in place": _times(ratio(value(entry, who), value(entry, "layers"))),
                 "temporaries (GiB)": _number(value(entry, who, "gib")),
                 "memory / Flax's": _times(ratio(value(entry, who, "gib"), value(entry, "xla", "gib"))),
             }
@@ -254,6 +280,7 @@ def render(machine: Row, rows: Sequence[Row]) -> dict[str, str]:
         "compile": compile_table(rows),
         "scaling": scaling_table(rows),
         "inplace": inplace_table(rows),
+        "frameworks": framework_table(rows),
         "first-result": first_result_table(rows),
         "networks": network_table(rows),
         "forced-summary": operator_summary(rows, variants),

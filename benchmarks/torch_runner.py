@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from benchmarks import data, timing
-from benchmarks.networks import CLASSES, Layers
-from benchmarks.problems import Conv, Network, Operand, Operator
+from benchmarks.models.layers import NORM_GROUPS, Layers, padding_of
+from benchmarks.problems import Conv, Network, Operand, Operator, Pool
 from benchmarks.tasks import Task
 
 ON_GPU = torch.cuda.is_available()
@@ -56,7 +56,9 @@ def fill(operand: Operand, seed: int) -> Tensor:
 
 def activate(y: Tensor, activation: str | None, residual: Tensor | None = None) -> Tensor:
     y = y if residual is None else y.add_(residual)
-    return getattr(functional, activation)(y, inplace=True) if activation else y
+    return (
+        getattr(functional, str(activation))(y, inplace=True) if activation not in (None, "identity") else y
+    )
 
 
 class OperatorStep:
@@ -67,10 +69,17 @@ class OperatorStep:
         self.inputs = [x.detach().requires_grad_(not case.forward_only) for x in inputs]
         self.dy = torch.empty_like(self.forward(*self.inputs)).copy_(dy)
 
-    def forward(self, x: Tensor, weight: Tensor, *rest: Tensor) -> Tensor:
+    def forward(self, x: Tensor, *parameters: Tensor) -> Tensor:
         case = self.case
+        if isinstance(case, Pool):
+            return getattr(functional, f"{case.kind}_pool2d")(x, 3, 2, 1)
+        weight, *rest = parameters
         if not isinstance(case, Conv):
             bias, *residual = rest
+            if case.groups:
+                return activate(
+                    functional.group_norm(x, case.groups, weight.to(x.dtype), bias.to(x.dtype)), "relu"
+                )
             return activate(functional.batch_norm(x, None, None, weight, bias, True), "relu", *residual)
         conv = getattr(functional, f"{'conv_transpose' if case.transposed else 'conv'}{len(case.size)}d")
         window = {"stride": case.stride, "padding": case.padding, "dilation": case.dilation}
@@ -111,39 +120,81 @@ class OperatorRunner:
         return min(rows, key=lambda row: row["ms"])
 
 
+class _Gain(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(channels))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.scale.to(x.dtype)
+
+
 class TorchLayers(Layers):
     """Makes each module on the first pass, and finds it by position on later ones."""
 
     def __init__(self, modules: nn.ModuleList) -> None:
         self.modules, self.used = modules, 0
 
-    def _apply(self, kind: str, x: Tensor, *args: int, **keywords: int) -> Tensor:
+    def _apply(self, make: Callable[..., nn.Module], x: Tensor, *args: Any, **keywords: Any) -> Tensor:
         if self.used == len(self.modules):
             layout = torch.channels_last_3d if x.ndim == 5 else torch.channels_last
-            module = getattr(nn, kind)(x.shape[1], *args, **keywords)
-            self.modules.append(module.to(DEVICE, memory_format=layout))
+            self.modules.append(make(*args, **keywords).to(DEVICE, memory_format=layout))
         self.used += 1
         return self.modules[self.used - 1](x)
 
-    def conv(self, x: Tensor, features: int, k: int, stride: int = 1, groups: int = 1) -> Tensor:
-        return self._apply(f"Conv{x.ndim - 2}d", x, features, k, stride, k // 2, groups=groups, bias=False)
+    def _spatial(self, kind: str, x: Tensor, *args: Any, **keywords: Any) -> Tensor:
+        return self._apply(getattr(nn, f"{kind}{x.ndim - 2}d"), x, x.shape[1], *args, **keywords)
 
-    def conv_transpose(self, x: Tensor, features: int, k: int, stride: int) -> Tensor:
-        return self._apply(
-            f"ConvTranspose{x.ndim - 2}d", x, features, k, stride, (k - stride) // 2, bias=False
+    def _along_channels(self, make: Callable[..., nn.Module], x: Tensor, *args: Any) -> Tensor:
+        return self._apply(make, x.movedim(1, -1), x.shape[1], *args).movedim(-1, 1)
+
+    def conv(
+        self,
+        x: Tensor,
+        features: int,
+        k: int,
+        stride: int = 1,
+        groups: int = 1,
+        dilation: int = 1,
+        bias: bool = True,
+    ) -> Tensor:
+        return self._spatial(
+            "Conv", x, features, k, stride, padding_of(k, stride, dilation), dilation, groups, bias
         )
 
-    def norm(self, x: Tensor, activation: str | None, residual: Tensor | None = None) -> Tensor:
-        return activate(self._apply(f"BatchNorm{x.ndim - 2}d", x), activation, residual)
+    def conv_transpose(self, x: Tensor, features: int, k: int, stride: int, bias: bool = True) -> Tensor:
+        return self._spatial("ConvTranspose", x, features, k, stride, (k - stride) // 2, bias=bias)
 
-    def max_pool(self, x: Tensor) -> Tensor:
-        return functional.max_pool2d(x, 3, 2, 1)
+    def dense(self, x: Tensor, features: int) -> Tensor:
+        return self._along_channels(nn.Linear, x, features)
+
+    def norm(self, x: Tensor, kind: str) -> Tensor:
+        if kind == "group":
+            return self._apply(nn.GroupNorm, x, NORM_GROUPS, x.shape[1])
+        if kind in ("layer", "rms"):
+            return self._along_channels(nn.LayerNorm if kind == "layer" else nn.RMSNorm, x)
+        return self._spatial(f"{kind.title()}Norm", x, affine=True)
+
+    def activate(self, x: Tensor, name: str) -> Tensor:
+        return functional.gelu(x, approximate="tanh") if name == "gelu" else getattr(functional, name)(x)
+
+    def batch_norm(self, x: Tensor, activation: str | None, residual: Tensor | None = None) -> Tensor:
+        return activate(self.norm(x, "batch"), activation, residual)
+
+    def max_pool(self, x: Tensor, k: int, stride: int) -> Tensor:
+        return functional.max_pool2d(x, k, stride, padding_of(k, stride))
+
+    def upsample(self, x: Tensor) -> Tensor:
+        return functional.interpolate(x, scale_factor=2.0)
+
+    def mean(self, x: Tensor) -> Tensor:
+        return x.mean(tuple(range(2, x.ndim)), keepdim=True)
 
     def concatenate(self, a: Tensor, b: Tensor) -> Tensor:
         return torch.cat([a, b], 1)
 
-    def classify(self, x: Tensor) -> Tensor:
-        return self._apply("Linear", x.mean((2, 3)), CLASSES)
+    def gain(self, x: Tensor) -> Tensor:
+        return self._along_channels(_Gain, x)
 
 
 def repeated(step: Callable[[], None]) -> timing.Run:

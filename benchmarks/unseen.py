@@ -10,7 +10,7 @@ from benchmarks.problems import Conv, Shape
 PER_MODEL = 5
 
 
-def _layer(
+def named_layer(
     model: str,
     batch: int,
     size: Shape,
@@ -22,7 +22,7 @@ def _layer(
     dilation: int = 1,
     transposed: bool = False,
 ) -> Conv:
-    kind = "T " if transposed else "dw " if groups > 1 else ""
+    kind = "T " if transposed else "dw " if groups == cin > 1 else f"g{groups} " if groups > 1 else ""
     window = f"k{k}" + f"/{stride}" * (stride > 1) + f" d{dilation}" * (dilation > 1)
     name = f"{model} {kind}{window} {cin}>{cout} @{'x'.join(map(str, size))}"
     conv = Conv(name, batch, size, cin, cout, k, stride, groups, dilation, transposed)
@@ -31,7 +31,7 @@ def _layer(
 
 def convnext() -> list[Conv]:
     """ConvNeXt-XL at 384 pixels. Its pointwise layers are matrix products, so they are left out."""
-    layer = partial(_layer, "ConvNeXt", 16)
+    layer = partial(named_layer, "ConvNeXt", 16)
     stages = (96, 256), (48, 512), (24, 1024), (12, 2048)
     return [
         layer((384, 384), 3, 256, 4, 4),
@@ -42,7 +42,7 @@ def convnext() -> list[Conv]:
 
 def efficientnet() -> list[Conv]:
     """EfficientNet-B5 at 456 pixels: the stem, and the first block of each stage that expands."""
-    layer = partial(_layer, "EfficientNet", 32)
+    layer = partial(named_layer, "EfficientNet", 32)
     layers = [layer((456, 456), 3, 48, 3, 2)]
     side, width = 228, 24
     for features, k, stride in (40, 3, 2), (64, 5, 2), (128, 3, 2), (176, 5, 1), (304, 5, 2), (512, 3, 1):
@@ -56,7 +56,7 @@ def efficientnet() -> list[Conv]:
 
 def hifi_gan() -> list[Conv]:
     """HiFi-GAN V2's generator on 16 segments of 8,192 samples: a residual layer of each size per stage."""
-    layer = partial(_layer, "HiFi-GAN", 16)
+    layer = partial(named_layer, "HiFi-GAN", 16)
     layers = [layer((32,), 80, 128, 7)]
     length, width = 32, 128
     for stride in (8, 8, 2, 2):
@@ -68,7 +68,7 @@ def hifi_gan() -> list[Conv]:
 
 def nnu_net() -> list[Conv]:
     """nnU-Net's full-resolution 3D U-Net on two patches of 96x160x160 voxels, with two modalities."""
-    layer, patch = partial(_layer, "nnU-Net", 2), (96, 160, 160)
+    layer, patch = partial(named_layer, "nnU-Net", 2), (96, 160, 160)
     layers = [layer(patch, 2, 32, 3)]
     widths = 32, 64, 128, 256, 320, 320
     for level, (upper, lower) in enumerate(pairwise(widths)):

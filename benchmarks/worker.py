@@ -35,6 +35,8 @@ def _serve(parent: Connection, first: Task, caches: Path, profile: bool) -> None
     os.setsid()  # So that the compilers that it starts end with it.
     os.environ.update(_environment(first.contender, caches))
     framework = importlib.import_module(f"benchmarks.{CONTENDERS[first.contender].framework}_runner")
+    if CONTENDERS[first.contender].ours:
+        framework.take_turns_at_timing(caches.parent / "timing.lock")
     versions = framework.start()
     # The profiler loads slowly, and then slows every launch, which a network's wall clock would count.
     if not isinstance(first.case, Network):

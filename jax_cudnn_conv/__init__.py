@@ -1,15 +1,17 @@
-"""Fast convolution, transposed convolution and batch norm for JAX on NVIDIA GPUs."""
+"""Fast convolutions, norms and pools for JAX on NVIDIA GPUs."""
 
 import importlib
 from types import ModuleType
 
 from ._accelerate.fuse import fuse
-from ._accelerate.general import conv_general_dilated
+from ._accelerate.lax.general import conv_general_dilated
 from ._accelerate.models import accelerate
 from ._api.batch_norm import batch_norm
 from ._api.conv import conv, conv_backward_data, conv_backward_filter, conv_transpose
 from ._api.conv_batch_norm import conv_batch_norm
 from ._api.explain import explain
+from ._api.group_norm import group_norm
+from ._api.pool import avg_pool, max_pool
 from ._base.errors import UnsupportedError
 from ._base.options import options
 from ._base.version import VERSION
@@ -18,6 +20,7 @@ __version__ = VERSION
 __all__ = [
     "UnsupportedError",
     "accelerate",
+    "avg_pool",
     "batch_norm",
     "conv",
     "conv_backward_data",
@@ -27,6 +30,8 @@ __all__ = [
     "conv_transpose",
     "explain",
     "fuse",
+    "group_norm",
+    "max_pool",
     "options",
 ]
 

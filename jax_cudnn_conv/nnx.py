@@ -1,5 +1,31 @@
-"""Flax NNX layers. `Conv`, `ConvTranspose` and `BatchNorm` replace Flax's by a change of import."""
+"""`flax.nnx` with faster convolutions, norms and pools: change the import and nothing else.
 
-from ._flax.nnx import BatchNorm, Conv, ConvBatchNorm, ConvTranspose
+Every name that is not listed here is Flax's own.
+"""
 
-__all__ = ["BatchNorm", "Conv", "ConvBatchNorm", "ConvTranspose"]
+from typing import Any
+
+from ._flax.nnx import BatchNorm, Conv, ConvBatchNorm, ConvTranspose, GroupNorm, InstanceNorm
+from ._flax.nnx import nnx as _stock
+from ._flax.pooling import avg_pool, max_pool
+
+__all__ = [
+    "BatchNorm",
+    "Conv",
+    "ConvBatchNorm",
+    "ConvTranspose",
+    "GroupNorm",
+    "InstanceNorm",
+    "avg_pool",
+    "max_pool",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("_"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_stock, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *(name for name in dir(_stock) if not name.startswith("_"))})

@@ -11,7 +11,9 @@ from jax.extend import core
 from jax.interpreters import batching
 
 from .._base import jax_internals
-from .reroute import reroute
+from .._fusion.chain import open_ends
+from .lax.reroute import reroute
+from .programs import run_fused
 
 Args = ParamSpec("Args")
 Result = TypeVar("Result")
@@ -74,14 +76,16 @@ def fuse(fn: Callable[Args, Result]) -> Callable[Args, Result]:
 
 def _run(program: Program, arrays: Sequence[Array]) -> Sequence[Array]:
     if jax_internals.is_directly_under_vmap():
-        traced = jax.make_jaxpr(program)(*arrays)
+        with open_ends(True):
+            traced = jax.make_jaxpr(program)(*arrays)
         # What the program closes over may be mapped too, so it becomes an operand.
         with_constants = jax.make_jaxpr(
             lambda consts, arrays: jax.core.eval_jaxpr(traced.jaxpr, consts, *arrays)
         )
         return _mapped_p.bind(*traced.consts, *arrays, traced=with_constants(traced.consts, arrays))
-    traced = jax.make_jaxpr(reroute(program))(*arrays)
-    return core.jaxpr_as_fun(traced)(*arrays)
+    with open_ends(True):
+        traced = jax.make_jaxpr(reroute(program))(*arrays)
+    return run_fused(traced, *arrays)
 
 
 def _run_mapped(axis: Any, operands: Sequence[Array], dims: Sequence[Any], *, traced: Any) -> Any:

@@ -4,7 +4,9 @@ JAX may move these in any release. Each is looked up on import, so that a move g
 never a silent change of behaviour.
 """
 
+import contextlib
 import pkgutil
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -26,6 +28,7 @@ _needing_devices = _internal("jax._src.dispatch:prim_requires_devices_during_low
 _BatchTrace = _internal("jax._src.interpreters.batching:BatchTrace")
 _BatchTracer = _internal("jax._src.interpreters.batching:BatchTracer")
 _batch_jaxpr = _internal("jax._src.interpreters.batching:batch_jaxpr2")
+_NamedAxisEffect = _internal("jax._src.core:NamedAxisEffect")
 _JitContext = _internal("jax._src.sharding_impls:ShardingContext")
 _StagingTrace = _internal("jax._src.interpreters.partial_eval:DynamicJaxprTrace")
 _internal("jax._src.interpreters.batching:BatchTracer.val")
@@ -58,6 +61,23 @@ def impersonate(trace: jax.core.Trace, parent: jax.core.Trace) -> None:
     """Lets a trace without values of its own pass for its parent, and take every primitive as it comes."""
     trace.requires_low = False
     trace._weakref = parent._weakref
+
+
+@contextlib.contextmanager
+def passing_for(other: jax.core.Trace) -> Iterator[None]:
+    """Makes the current trace look like another to code that compares `get_opaque_trace_state()`."""
+    with core.take_current_trace() as trace:
+        own, trace._weakref = trace._weakref, other._weakref
+    try:
+        with core.set_current_trace(trace):
+            yield
+    finally:
+        trace._weakref = own
+
+
+def has_side_effects(eqn: core.JaxprEqn) -> bool:
+    """Using an axis's name counts as an effect in JAX, but a collective may be moved or repeated."""
+    return any(not isinstance(effect, _NamedAxisEffect) for effect in eqn.effects)
 
 
 def is_directly_under_vmap() -> bool:

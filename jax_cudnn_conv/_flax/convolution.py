@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._accelerate.general import conv_general_dilated
+from .._accelerate.lax.general import conv_general_dilated
 from .._api import arguments
 from .._api.conv import conv, conv_transpose
 from .._passes.base import FLOAT_TYPES

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from flax import linen as nn
 from flax.linen.dtypes import promote_dtype
 
-from . import convolution, normalization, settings
+from . import convolution, group_norms, normalization, settings
+from .epilogue import unfused_epilogue
 from .normalization import NormCall, Statistics
 
 
@@ -112,6 +113,54 @@ class ConvBatchNorm(BatchNorm, Conv):
         return y
 
 
+class GroupNorm(nn.GroupNorm):
+    """`flax.linen.GroupNorm`, with the same arguments, variables and results.
+
+    `activation`, `alpha` and the call's `residual` are as in `BatchNorm`.
+    """
+
+    activation: str | Callable | None = None
+    alpha: float | None = None
+
+    @nn.compact
+    def __call__(
+        self, x: jax.Array, *, mask: jax.Array | None = None, residual: jax.Array | None = None
+    ) -> jax.Array:
+        return _normalize_groups(self, super().__call__, jnp.asarray(x), mask, residual)
+
+
+class InstanceNorm(nn.InstanceNorm):
+    """`flax.linen.InstanceNorm`, with the same arguments, variables and results.
+
+    `activation`, `alpha` and the call's `residual` are as in `BatchNorm`.
+    """
+
+    activation: str | Callable | None = None
+    alpha: float | None = None
+
+    @nn.compact
+    def __call__(
+        self, x: jax.Array, *, mask: jax.Array | None = None, residual: jax.Array | None = None
+    ) -> jax.Array:
+        return _normalize_groups(self, super().__call__, jnp.asarray(x), mask, residual)
+
+
+def _normalize_groups(
+    layer: Any, as_flax: Callable, x: jax.Array, mask: jax.Array | None, residual: jax.Array | None
+) -> jax.Array:
+    groups = group_norms.groups_of(layer, x, mask)
+    # Linen refuses a count of groups together with their size, even where they agree.
+    if groups is None or None not in (getattr(layer, name, None) for name in ("num_groups", "group_size")):
+        return unfused_epilogue(as_flax(x, mask=mask), residual, layer.activation, layer.alpha)
+    return group_norms.normalize(layer, x, groups, *_scale_and_bias(layer, x.shape[-1:]), residual)
+
+
+def _scale_and_bias(layer: Any, shape: tuple[int, ...]) -> tuple[jax.Array | None, jax.Array | None]:
+    scale = layer.param("scale", layer.scale_init, shape, layer.param_dtype) if layer.use_scale else None
+    bias = layer.param("bias", layer.bias_init, shape, layer.param_dtype) if layer.use_bias else None
+    return scale, bias
+
+
 def _kernel(layer: Any, inputs: jax.Array, transpose_kernel: bool = False) -> jax.Array:
     size = settings.kernel_size(layer)
     settings.check_inputs(inputs.shape, size)
@@ -167,8 +216,7 @@ def _norm_call(
     stored_type = jnp.float32 if wide else layer.param_dtype
     mean = layer.variable("batch_stats", "mean", jnp.zeros, shape, stored_type)
     var = layer.variable("batch_stats", "var", jnp.ones, shape, stored_type)
-    scale = layer.param("scale", layer.scale_init, shape, layer.param_dtype) if layer.use_scale else None
-    bias = layer.param("bias", layer.bias_init, shape, layer.param_dtype) if layer.use_bias else None
+    scale, bias = _scale_and_bias(layer, shape)
     given_mean, given_var = [
         jnp.asarray(v.value, None if wide else stored_type) if frozen else None for v in (mean, var)
     ]

@@ -11,7 +11,8 @@ from flax.nnx.nn.dtypes import promote_dtype
 from flax.nnx.nn.linear import default_kernel_init
 from jax import lax
 
-from . import convolution, normalization, settings
+from . import convolution, group_norms, normalization, settings
+from .epilogue import unfused_epilogue
 from .normalization import NormCall, Statistics
 
 _CONV_KEYWORDS = frozenset(inspect.signature(nnx.Conv.__init__).parameters)
@@ -138,6 +139,41 @@ class ConvBatchNorm(BatchNorm, nnx.Conv):
         y = convolution.convolve(self, x, kernel, None, hook, **keywords)
         y, call = _norm_call(self, y, use_running_average, mask, residual)
         return _record(self, call, *normalization.normalize(self, y, call))
+
+
+class _NormOfGroups(nnx.Module):
+    """What `GroupNorm` and `InstanceNorm` add to Flax's."""
+
+    def __init__(
+        self, *args: Any, activation: str | Callable | None = None, alpha: float | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.activation = activation
+        self.alpha = alpha
+
+    def __call__(
+        self: Any, x: jax.Array, *, mask: jax.Array | None = None, residual: jax.Array | None = None
+    ) -> jax.Array:
+        groups = group_norms.groups_of(self, jnp.asarray(x), mask)
+        if groups is None:
+            y = super().__call__(x, mask=mask)  # type: ignore[misc]
+            return unfused_epilogue(y, residual, self.activation, self.alpha)
+        x, scale, bias = self.promote_dtype((x, _value(self.scale), _value(self.bias)), dtype=self.dtype)
+        return group_norms.normalize(self, x, groups, scale, bias, residual)
+
+
+class GroupNorm(_NormOfGroups, nnx.GroupNorm):
+    """`flax.nnx.GroupNorm`, with the same arguments, variables and results.
+
+    `activation`, `alpha` and the call's `residual` are as in `linen.BatchNorm`.
+    """
+
+
+class InstanceNorm(_NormOfGroups, nnx.InstanceNorm):
+    """`flax.nnx.InstanceNorm`, with the same arguments, variables and results.
+
+    `activation`, `alpha` and the call's `residual` are as in `linen.BatchNorm`.
+    """
 
 
 def _value(variable: nnx.Variable | None) -> jax.Array | None:

@@ -1,5 +1,6 @@
 """What Flax's `BatchNorm` computes, alone or after a convolution, as calls to this package's operations."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from jax import lax
 
 from .._api.batch_norm import batch_norm_with_count
 from .._api.conv_batch_norm import conv_batch_norm_with_count
+from .._fusion.chain import open_ends
 from . import convolution
 from .epilogue import unfused_epilogue
 
@@ -40,6 +42,11 @@ def feature_axes(axis: Any, rank: int) -> tuple[int, ...]:
     return tuple(sorted({item % rank for item in axes}))
 
 
+def open_unless_activated(layer: Any, residual: jax.Array | None) -> contextlib.AbstractContextManager[Any]:
+    """A norm that is used as Flax's is, leaves XLA free to join it with the activation that comes next."""
+    return open_ends(True) if layer.activation is None and residual is None else contextlib.nullcontext()
+
+
 def normalize(layer: Any, x: jax.Array, call: NormCall) -> tuple[jax.Array, Statistics]:
     """A `BatchNorm` layer's output, in Flax's type, and the statistics that it used."""
     result_type = canonicalize_dtype(x, call.scale, call.bias, dtype=layer.dtype)
@@ -50,10 +57,11 @@ def normalize(layer: Any, x: jax.Array, call: NormCall) -> tuple[jax.Array, Stat
         raise ValueError(f"residual must have the output's shape {x.shape}, got {call.residual.shape}")
     axes = feature_axes(layer.axis, x.ndim)
     keywords = _keywords(layer, call)
-    if x.ndim > 1 and axes in ((x.ndim - 1,), (1,)) and not jnp.iscomplexobj(x):
-        y, mean, var, count = batch_norm_with_count(x, channels_first=axes != (x.ndim - 1,), **keywords)
-    else:
-        y, mean, var, count = _normalize_any_axes(x, axes, keywords)
+    with open_unless_activated(layer, call.residual):
+        if x.ndim > 1 and axes in ((x.ndim - 1,), (1,)) and not jnp.iscomplexobj(x):
+            y, mean, var, count = batch_norm_with_count(x, channels_first=axes != (x.ndim - 1,), **keywords)
+        else:
+            y, mean, var, count = _normalize_any_axes(x, axes, keywords)
     return y.astype(result_type), (mean, var, count)
 
 

@@ -70,6 +70,11 @@ class Operands(NamedTuple):
         (x,) = self.inputs
         return x
 
+    @property
+    def is_symbolic(self) -> bool:
+        """As under `jax.export`, where no rule can go by a size."""
+        return any(map(jax.export.is_symbolic_dim, self.x.shape))
+
     def after_conv(self, z: Array) -> "Operands":
         return self._replace(inputs=[z], kernel=None)
 

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import jax
 
+WHOLE_FUNCTION = "all but convolutions"
+
 _serial_numbers = itertools.count()
 _PATTERN = re.compile(r"jcc\[(fused|left); ([^;\]]*); ([^;\]]*); (\d+)\]")
 
@@ -27,6 +29,10 @@ def fused(what: str, strategy: str) -> contextlib.AbstractContextManager[None]:
 
 def left_to_xla(what: str, reason: str) -> contextlib.AbstractContextManager[None]:
     return jax.named_scope(f"jcc[left; {what}; {reason}; {next(_serial_numbers)}]")
+
+
+def without_labels(scope: str) -> str:
+    return _PATTERN.sub("", scope)
 
 
 def in_scope(scope: str) -> list[Label]:

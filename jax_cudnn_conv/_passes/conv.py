@@ -124,6 +124,9 @@ class ConvPass(Pass):
         op = _PASS_THAT_GIVES[roles[index]]
         return run(self.bare(op), *(known[role] for role in ROLES[op][:2]))[0]
 
+    def operand_gradients(self, run: RunPass, a: Array, b: Array, cotangent: Array) -> tuple[Array, Array]:
+        return self.operand_gradient(run, 0, b, cotangent), self.operand_gradient(run, 1, a, cotangent)
+
     def tangents(
         self, run: RunPass, results: Sequence[Array], primals: Sequence[Array], tangents: Sequence[Any]
     ) -> list[Array]:

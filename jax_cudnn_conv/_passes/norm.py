@@ -6,11 +6,13 @@ each sample and channel, and so do moments, sums and the correction.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from .activations import IDENTITY, Activation
@@ -18,8 +20,9 @@ from .base import Axes, Pass, Result, RunPass, accumulator_type, present, spread
 
 
 def stack_rows(rows: Sequence[Array]) -> Array:
-    """`jnp.stack`, which fails under a vmap along an explicitly sharded axis unless every row is mapped."""
-    return jnp.concatenate([row[None] for row in rows])
+    """`jnp.stack`, which like its transpose fails unless explicit axes split all rows alike."""
+    index = lax.broadcasted_iota(np.int32, (len(rows), *[1] * rows[0].ndim), 0)
+    return functools.reduce(lax.add, (jnp.where(index == i, row[None], 0) for i, row in enumerate(rows)))
 
 
 def sum_per_channel(x: Array, per_sample: bool = False) -> Array:

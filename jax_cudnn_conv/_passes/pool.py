@@ -29,7 +29,7 @@ def _taps(geometry: Geometry, x: Array, fill: float) -> Iterator[Array]:
     padded = lax.pad(x, jnp.asarray(fill, x.dtype), widths)
     spans = [(axis.output - 1) * axis.stride + 1 for axis in geometry.axes]
     for tap in itertools.product(*map(range, geometry.kernel_size)):
-        limits = (len(x), *(start + span for start, span in zip(tap, spans)), x.shape[-1])
+        limits = (x.shape[0], *(start + span for start, span in zip(tap, spans)), x.shape[-1])
         yield lax.slice(padded, (0, *tap, 0), limits, (1, *geometry.strides, 1))
 
 

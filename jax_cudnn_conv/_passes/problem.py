@@ -16,6 +16,8 @@ from .base import Pass, Result, accumulator_type
 from .conv import ROLES, ConvPass
 from .geometry import Geometry, Shape
 
+_CHANNELS_OF_A_TILE = 16
+
 
 class SizedPass(abc.ABC):
     """Any pass with its operands' types. Its text is its name in the tuning cache."""
@@ -101,7 +103,12 @@ class Problem(SizedPass):
     @property
     def aligned_channels(self) -> int:
         """Tensor cores need channels in multiples of 16 bytes."""
-        return 16 // self.dtype.itemsize
+        return _CHANNELS_OF_A_TILE if self.must_fill_tiles else 16 // self.dtype.itemsize
+
+    @property
+    def must_fill_tiles(self) -> bool:
+        """cuDNN packs small groups into one tile with zeros between them, through which a NaN spreads."""
+        return self.pass_.isolated_groups and self.geometry.groups > 1 and self.group_channels != (1, 1)
 
     @property
     def is_aligned(self) -> bool:

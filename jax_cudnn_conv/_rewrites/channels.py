@@ -73,3 +73,14 @@ class RepeatChannels(Rewrite):
 
     def map_x(self, problem: Problem, x: Array) -> Array:
         return lax.collapse(jnp.broadcast_to(x[..., None], (*x.shape, problem.group_channels[1])), -2)
+
+
+@dataclasses.dataclass(frozen=True)
+class WidenGroups(PadChannels):
+    """Pads each group to one power of two, since cuDNN's kernels for small groups take nothing else."""
+
+    name = "widen_groups"
+
+    def inner(self, problem: Problem) -> Problem:
+        channels = 2 ** (max(problem.group_channels) - 1).bit_length() * problem.geometry.groups
+        return problem.reshaped(problem.geometry, channels, channels)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import tempfile
+import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ class Entry(NamedTuple):
     seconds: float | None  # Format 1 also held untimed plans.
     beaten: frozenset[str] | None  # The names of the heats that ran. Format 1 did not record them.
     disturbed: bool = False  # Something else was using the GPU.
+    age: float = 0  # In seconds.
 
 
 def key(problem: SizedPass, gpu: Gpu) -> dict[str, Any]:
@@ -71,7 +73,7 @@ def load(problem: SizedPass, gpu: Gpu) -> Entry | None:
         fields = json.loads(path.read_bytes())
         if fields["format"] not in (1, FORMAT) or fields["key"] != wanted:
             raise ValueError(f"it is not of format 1 or {FORMAT}, or is for another problem")
-        entry = _parse(fields)
+        entry = _parse(fields)._replace(age=time.time() - path.stat().st_mtime)
         _check(entry.plan, problem)
     except (FileNotFoundError, NotADirectoryError):
         return None

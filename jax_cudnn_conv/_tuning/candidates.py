@@ -48,6 +48,10 @@ class Candidates:
             if name != "xla" and self.forced in (None, backend.route):
                 yield from self.configured(Plan(name))
 
+    def allows(self, plan: Plan) -> bool:
+        """Whether a plan from the cache is still safe, and not ruled out by an erratum."""
+        return plan.backend != "cudnn" or dataclasses.replace(plan, workspace=0) in self.configured(plan.heat)
+
     def stages(self) -> list[Stage]:
         """No stage at all for a problem that is not worth timing."""
         if not self.exhaustive and (self.forced or cost.streaming(self.problem) < _LEAST_SECONDS):

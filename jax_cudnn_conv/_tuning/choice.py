@@ -21,6 +21,7 @@ from .search import Progress, Search, Timed
 
 _CANDIDATES: dict[str, type[Candidates]] = dict.fromkeys(ROLES, ConvCandidates)
 _FIRST_OF_EACH_HEAT = 10
+_SECONDS_TO_TRUST_A_DISTURBED_TIMING = 600  # So that processes which tune side by side can share their work.
 
 _one_search_at_a_time = threading.Lock()
 _progress = Progress()
@@ -51,11 +52,13 @@ def _still_holds(entry: cache.Entry, candidates: Candidates, stages: list[Stage]
     """Whether a search would meet no candidate today that the entry's plan has not beaten."""
     if entry.seconds is None:
         return False
+    if entry.disturbed and entry.age > _SECONDS_TO_TRUST_A_DISTURBED_TIMING and not trials.is_disturbed():
+        return False
     due = [stage for stage in stages if entry.seconds > stage.bar]
     if entry.beaten is not None:
         return all(heat.name in entry.beaten for stage in due for heat in stage.heats())
     # Format 1 names no rivals, so its plan stands only if the first stage would have ended the search.
-    return len(due) == 1 and _unbuilt(entry.plan) in candidates.configured(entry.plan.heat)
+    return len(due) == 1 and candidates.allows(entry.plan)
 
 
 def _unbuilt(plan: Plan) -> Plan:
@@ -80,7 +83,7 @@ def _search(candidates: Candidates, stages: list[Stage], former: Plan | None) ->
         functools.partial(trials.whole, problem),
         candidates.overhead,
     )
-    winner, beaten, spent = None, set(), 0.0
+    winner, beaten, spent, disturbed = None, set(), 0.0, False
     extra = candidates.one_by_one([former] if former else [])
     for stage in stages:
         if winner and winner.seconds <= stage.bar:
@@ -90,6 +93,7 @@ def _search(candidates: Candidates, stages: list[Stage], former: Plan | None) ->
             with _one_search_at_a_time, hardware.threads(1) as fresh_thread:
                 start = time.monotonic()
                 winner = fresh_thread.submit(_run_stage, search, heats, candidates.budget()).result()
+                disturbed = disturbed or trials.is_disturbed()
                 spent += time.monotonic() - start
         beaten.update(heat.name for heat in heats)
     _progress.add(spent)
@@ -99,7 +103,7 @@ def _search(candidates: Candidates, stages: list[Stage], former: Plan | None) ->
         if plan.fused:  # An unfused plan is the winner of the problem without its epilogue.
             candidates.forget(plan)
     logger.info("Tuned %s in %.2f s: %s takes %.1f us", problem, spent, winner.plan, winner.seconds * 1e6)
-    return cache.Entry(*winner, frozenset(beaten))
+    return cache.Entry(*winner, frozenset(beaten), disturbed)
 
 
 def _by_timing(candidates: Candidates, gpu: Gpu) -> Choice:
@@ -110,7 +114,9 @@ def _by_timing(candidates: Candidates, gpu: Gpu) -> Choice:
     if former and _still_holds(former, candidates, stages):
         return Choice(former.plan, "timed, from the cache")
     try:
-        entry = _search(candidates, stages, former.plan if former else None)
+        entry = _search(
+            candidates, stages, former.plan if former and candidates.allows(former.plan) else None
+        )
     except (trials.MemoryShortError, jax.errors.JaxRuntimeError) as error:
         short = isinstance(error, trials.MemoryShortError) or "RESOURCE_EXHAUSTED" in str(error)
         cause = "memory is short" if short else str(error)

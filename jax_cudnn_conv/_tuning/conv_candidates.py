@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from .._backends.cudnn.matmul import is_product
 from .._passes.problem import Problem
 from .._rewrites.channels import RepeatChannels
-from .._rewrites.pixel_blocks import PixelBlocks
 from .._rewrites.space import AsFprop
 from .._rewrites.table import Form
 from .._rewrites.unfold import Unfold
@@ -20,13 +19,17 @@ _WORTH_A_REWRITE = 2  # Untimed, a rewrite must promise this factor.
 _WORTH_COMPILING_BYTES = 2**22  # An engine compiled at run time takes up to a second or two to build.
 # A pass with less work is mostly its launch, and a longer one takes too long to time.
 _LEAST_SECONDS, _MOST_SECONDS = 1e-6, 0.02
-_LEAST_FUSED_SECONDS = 8e-5  # Fused engines differ by a tenth or so, and each is slow to build.
+_LEAST_FUSED_SECONDS = 8e-5
 _MOST_PRODUCT_SECONDS = 7e-5  # A longer matrix product fills the GPU with any of its kernels.
 _MOST_SECONDS_FOR_ANY_ENGINE = 1e-5
 _UNLIKELY, _HOPELESS = 2.5, 8  # Times the best form's estimate.
-_AUTO_FORMS, _AUTO_ENGINES, _AUTO_FUSED_ENGINES = 4, 10, 3
+_AUTO_FORMS, _AUTO_ENGINES = 4, 10
 # With a larger kernel candidates are slow to compile, and some of those that XLA would try take minutes.
 _MOST_ORDINARY_TAPS = 125
+_FAVOURITES = 3  # Of cuDNN's heuristic.
+# A winner that takes so many times its estimate is a reason to look further, each time at a greater cost.
+_DOUBTFUL, _BAD, _CLIFF = 1.5, 3, 8
+_NOISE_SECONDS = 1e-5
 
 
 class ConvCandidates(Candidates):
@@ -68,12 +71,28 @@ class ConvCandidates(Candidates):
             ranked.insert(0, ranked.pop(ranked.index(())))
         if epilogue and ranked[:1] == [()]:
             fused = self.configured(self._fused())
-            yield from (
-                fused if cost.output_bytes(problem) >= _WORTH_COMPILING_BYTES else self.precompiled(fused)
-            )
+            fused = fused if cost.output_bytes(problem) >= _WORTH_COMPILING_BYTES else self.precompiled(fused)
+            yield from [] if self._is_a_trap(fused) else fused
+        traps = []
         for form in ranked + forms.last_resorts(problem.bare()):
             yield from self.precompiled(self.configured(self._bare("cudnn_matmul", form)))
-            yield from self.configured(self._bare("cudnn", form))
+            plans = self.configured(self._bare("cudnn", form))
+            if self._is_a_trap(plans):
+                traps += plans
+            else:
+                yield from plans
+        yield from traps
+
+    def _is_a_trap(self, plans: list[Plan]) -> bool:
+        """Whether a heat needs tensor cores, and cuDNN's favourites for it have none."""
+        problem = self.problem
+        if not plans or problem.exact or problem.dtype.itemsize > 4 or problem.geometry.groups > 1:
+            return False
+        is_short = cost.estimate(problem, plans[0].form) < _MOST_SECONDS_FOR_ANY_ENGINE
+        return not (is_short or self.on_tensor_cores(plans[:_FAVOURITES]))
+
+    def allows(self, plan: Plan) -> bool:
+        return super().allows(plan) and forms.keeps_members_apart(self.problem, plan)
 
     def budget(self) -> float:
         return 1.5 if self.problem.geometry.taps > _MOST_ORDINARY_TAPS else super().budget()
@@ -88,8 +107,6 @@ class ConvCandidates(Candidates):
         narrow = min(problem.group_channels) < cost.FULL_TILE
         if epilogue.moments or problem.pass_.wide:
             return False
-        if epilogue:
-            return seconds >= _LEAST_FUSED_SECONDS / (4 if narrow else 1)
         if forms.kernel_outweighs(problem, min(problem.group_channels)):
             return True
         if min(time - cost.launch_seconds(form) for form, time in estimates.items()) < _LEAST_SECONDS:
@@ -101,71 +118,116 @@ class ConvCandidates(Candidates):
         if self.forced == "cuda" or min(estimates.values(), default=math.inf) >= _MOST_SECONDS:
             return []
         is_depthwise = any(not plan.form for plan in self.own_kernels())
-        if self.exhaustive or (not is_depthwise and self._heuristic_misses(estimates)):
+        if not self.exhaustive and (is_depthwise or not self._heuristic_misses(estimates)):
+            return []
+        if self.problem.pass_.epilogue:  # It competes with the plan without one, which has had all stages.
             return [Stage(0, self._heats)]
-        return []
+        later = (_DOUBTFUL, self._favourites), (_BAD, self._further_heats), (_CLIFF, self._xla)
+        expected = min(estimates.values())
+        return [
+            Stage(0, self._heats),
+            *(Stage(times * expected + _NOISE_SECONDS, heats) for times, heats in later),
+        ]
 
     def _heat(self, plan: Plan, select: Callable[[list[Plan]], list[Plan]]) -> Heat:
-        return Heat(str(plan), lambda: select(self.configured(plan)))
+        return Heat(f"{plan}, {select.__name__.strip('_')}", lambda: select(self.configured(plan)))
+
+    def _compiled(self, plans: list[Plan]) -> list[Plan]:
+        """Engines that are compiled at run time, and for which a large kernel's budget has no room."""
+        precompiled = self.precompiled(plans) if self.problem.geometry.taps <= _MOST_ORDINARY_TAPS else plans
+        return [plan for plan in plans if plan not in precompiled]
+
+    def _compiled_favourites(self, plans: list[Plan]) -> list[Plan]:
+        return self._compiled(plans[:_FAVOURITES])
+
+    def _passed_over(self, plans: list[Plan]) -> list[Plan]:
+        return (
+            self._compiled(plans)[: 2 * _FAVOURITES]
+            + self.precompiled(plans)[:_FAVOURITES]
+            + self.precompiled(self.on_tensor_cores(plans))
+        )
+
+    def _favourites(self) -> list[Heat]:
+        likeliest = dict.fromkeys(self.ranked[:1] + [form for form in self.ranked if not form])
+        return [self._heat(Plan("cudnn", form), self._compiled_favourites) for form in likeliest]
+
+    def _further_heats(self) -> list[Heat]:
+        plain = [self._heat(Plan("cudnn"), self._passed_over)] if () in self.ranked else []
+        return plain + [
+            heat
+            for form in forms.further(self.problem) + self.ranked[: 2 * _AUTO_FORMS]
+            for heat in self._heats_of(form)
+        ]
+
+    def _xla(self) -> list[Heat]:
+        """XLA tunes each convolution itself, for a second or more. It needs an engine as we do."""
+        is_ordinary = self.problem.geometry.taps <= _MOST_ORDINARY_TAPS and () in self.ranked
+        return (
+            self.one_by_one([Plan("xla")])
+            if is_ordinary and not self.forced and self.configured(Plan("cudnn"))
+            else []
+        )
 
     def _plausible(self, plans: list[Plan]) -> list[Plan]:
         """Far down cuDNN's list are engines without tensor cores, which take up to 10,000 times the best."""
         is_convolution = plans and plans[0].backend == "cudnn"
         if is_convolution and cost.estimate(self.problem, plans[0].form) >= _MOST_SECONDS_FOR_ANY_ENGINE:
             fast = self.on_tensor_cores(plans)
-            plans = [plan for rank, plan in enumerate(plans) if plan in fast or rank < (1 if fast else 5)]
+            plans = [
+                plan for rank, plan in enumerate(plans) if plan in fast or rank < (1 if fast else _FAVOURITES)
+            ]
         if not self.exhaustive:
             return self.precompiled(plans)[:_AUTO_ENGINES]
         return plans if self.problem.geometry.taps <= _MOST_ORDINARY_TAPS else self.precompiled(plans)
 
-    def _fused_heats(self, ranked: list[Form]) -> list[Heat]:
-        problem, heats = self.problem, self.one_by_one([self._unfused()])
-        blocks = [form for form in ranked if len(form) == 1 and isinstance(form[0], PixelBlocks)]
-        most = 1000 if self.exhaustive else _AUTO_FUSED_ENGINES
-        if () in ranked:
-            heats.append(self._heat(self._fused(), lambda plans: plans[:most]))
-        if blocks and problem.op == "fprop" and not problem.pass_.epilogue.moments:
-            heats.append(self._heat(Plan("cudnn", blocks[0]), lambda plans: plans[: most - 1]))
-        return heats
+    def _fused_engines(self, plans: list[Plan]) -> list[Plan]:
+        """Those compiled at run time differ by a tenth or so, and each is slow to build."""
+        problem = self.problem
+        if self.exhaustive:
+            return plans
+        if cost.output_bytes(problem) < _WORTH_COMPILING_BYTES:
+            return self.precompiled(plans)[:_FAVOURITES]
+        is_narrow = min(problem.group_channels) < cost.FULL_TILE
+        is_long = cost.estimate(problem) >= _LEAST_FUSED_SECONDS / (4 if is_narrow else 1)
+        return plans[: _FAVOURITES if is_long else 1] + self.precompiled(plans)[:_FAVOURITES]
 
-    def _bare_heats(self, ranked: list[Form]) -> list[Heat]:
-        heats = []
-        for rank, form in enumerate(ranked):
-            if self.exhaustive or rank < _AUTO_FORMS or not form:
-                product = is_product(Plan("cudnn", form).problems(self.problem)[-1])
-                if product:
-                    heats.append(self._heat(Plan("cudnn_matmul", form), self._plausible))
-                if self.exhaustive or not product:
-                    heats.append(self._heat(Plan("cudnn", form), self._plausible))
-        return heats
+    def _fused_heats(self) -> list[Heat]:
+        problem, unfused = self.problem, self._unfused()
+        fused = [self._fused()] if () in self.ranked else []
+        if unfused.form and problem.op == "fprop" and not problem.pass_.epilogue.moments:
+            fused.append(Plan("cudnn", unfused.form))
+        return self.one_by_one([unfused]) + [self._heat(plan, self._fused_engines) for plan in fused]
 
-    def _heats(self) -> list[Heat]:
+    def _heats_of(self, form: Form) -> list[Heat]:
+        if not is_product(Plan("cudnn", form).problems(self.problem)[-1]):
+            return [self._heat(Plan("cudnn", form), self._plausible)]
+        backends = ("cudnn_matmul", "cudnn") if self.exhaustive else ("cudnn_matmul",)
+        return [self._heat(Plan(backend, form), self._plausible) for backend in backends]
+
+    def _likely_forms(self) -> list[Form]:
+        """The model is an H100's and misses some things, so the runner-up and the plain form always stay."""
         problem = self.problem
         unfolded = [form for form in self.ranked if form == (Unfold(),)]  # What it gains is not in the model.
         ranked = [form for form in self.ranked if form not in unfolded]
         slowdown = {form: cost.estimate(problem, form) / cost.estimate(problem, ranked[0]) for form in ranked}
-        # The model misses some things, such as too few outputs to fill the GPU, so the runner-up stays.
-        ranked = [
+        likely = [
             form
             for rank, form in enumerate(ranked)
             if slowdown[form] < (_HOPELESS if self.exhaustive or rank < 2 else _UNLIKELY)
         ]
         # An earlier heat wins a tie, and a wgrad gets the unfolded input for nothing if fprop has made it.
         ahead = 0 if problem.op == "wgrad" else 1
+        likely = (likely[:ahead] + unfolded + likely[ahead:])[: None if self.exhaustive else _AUTO_FORMS]
+        return list(dict.fromkeys(likely + [form for form in ranked if not form]))
+
+    def _heats(self) -> list[Heat]:
+        problem = self.problem
         if problem.pass_.epilogue:
-            heats = self._fused_heats(ranked)
+            heats = self._fused_heats()
         else:
-            heats = self._bare_heats(ranked[:ahead] + unfolded + ranked[ahead:])
+            heats = [heat for form in self._likely_forms() for heat in self._heats_of(form)]
         taps = Plan("cudnn_taps")
         fits = taps.copied_bytes(problem) <= problem.options.workspace_limit
         if fits and forms.kernel_outweighs(problem, problem.channels_out):
             heats.insert(1, self._heat(taps, self.precompiled))
-        # XLA tunes each convolution itself, over the same engines, for a second or more.
-        if (
-            self.exhaustive
-            and not self.forced
-            and () in ranked
-            and problem.geometry.taps <= _MOST_ORDINARY_TAPS
-        ):
-            heats += self.one_by_one([Plan("xla")])
-        return self.one_by_one(self.own_kernels()) + heats
+        return self.one_by_one(self.own_kernels()) + heats + (self._xla() if self.exhaustive else [])

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from .._backends.cudnn.matmul import is_product
 from .._passes.geometry import ceil_div
 from .._passes.problem import Problem
-from .._rewrites.channels import MergeGroups, PadChannels
+from .._rewrites.channels import MergeGroups, PadChannels, WidenGroups
 from .._rewrites.pixel_blocks import PixelBlocks
-from .._rewrites.space import AsFprop, ExplicitPadding
+from .._rewrites.space import AsColumn, AsFprop, ExplicitPadding, PhasesToBatch
 from .._rewrites.table import Form
 from .._rewrites.unfold import Unfold
 from .cost import FULL_TILE, estimate
@@ -18,6 +18,8 @@ from .plan import Plan
 _MOST_FOLDED_PIXELS = 32
 _LEAST_HEAVY_KERNEL_BYTES = 2**18
 _MOST_COPIES_PER_KERNEL = 4
+_MOST_UNFOLDED_PIXELS = 2**20  # For each sample. Their table is a constant in the program.
+_MOST_SMALL_GROUP = 32
 
 
 def _pixel_blocks(problem: Problem) -> Iterator[PixelBlocks]:
@@ -37,9 +39,13 @@ def _pixel_blocks(problem: Problem) -> Iterator[PixelBlocks]:
 
 def _merged_groups(problem: Problem) -> Iterator[MergeGroups]:
     groups, channels = problem.geometry.groups, min(problem.group_channels)
-    if channels < FULL_TILE and not problem.pass_.isolated_groups:
+    if problem.pass_.isolated_groups:
+        return
+    if channels < FULL_TILE:
         counts = [n for n in range(2, min(groups, ceil_div(4 * FULL_TILE, channels)) + 1) if groups % n == 0]
         yield from map(MergeGroups, counts)
+    if problem.geometry.taps == 1:  # It waits for memory, so the zeros of one whole product may cost nothing.
+        yield MergeGroups(groups)
 
 
 def kernel_outweighs(problem: Problem, channels: int) -> bool:
@@ -60,13 +66,21 @@ def _forms(problem: Problem) -> Iterator[Form]:
         yield form
         if not (form[0].inner(problem) if form else problem).is_aligned:
             yield (*form, PadChannels())
+    if max(PhasesToBatch.phases(problem)) > 1:
+        yield from ((PhasesToBatch(), *form) for form in _forms(PhasesToBatch().inner(problem)))
     if problem.op == "dgrad" and max(problem.geometry.strides) == 1 and not is_product(problem):
         yield from ((AsFprop(), *form) for form in _forms(AsFprop().inner(problem)))
 
 
-def _within_limit(problem: Problem, forms: Iterable[Form]) -> list[Form]:
-    limit = problem.options.workspace_limit
-    return [form for form in forms if Plan("cudnn", form).copied_bytes(problem) <= limit]
+def _usable(problem: Problem, forms: Iterable[Form]) -> list[Form]:
+    plans = [Plan("cudnn", form) for form in dict.fromkeys(forms)]
+    fitting = [plan for plan in plans if plan.copied_bytes(problem) <= problem.options.workspace_limit]
+    return [plan.form for plan in fitting if keeps_members_apart(problem, plan)]
+
+
+def keeps_members_apart(problem: Problem, plan: Plan) -> bool:
+    inner = plan.problems(problem)[-1]
+    return plan.backend == "cuda" or not inner.must_fill_tiles or inner.is_aligned
 
 
 def ranked(problem: Problem) -> list[Form]:
@@ -76,11 +90,36 @@ def ranked(problem: Problem) -> list[Form]:
     forms = [(*needed, *form) for form in _forms(needed[0].inner(problem) if crops else problem)]
     if kernel_outweighs(problem, problem.channels_in):
         forms.append((Unfold(),))
-    return sorted(_within_limit(problem, dict.fromkeys(forms)), key=lambda form: estimate(problem, form))
+    return sorted(_usable(problem, forms), key=lambda form: estimate(problem, form))
+
+
+def _further(problem: Problem) -> Iterator[Form]:
+    geometry = problem.geometry
+    if geometry.rank == 1:
+        yield (AsColumn(),)
+    if geometry.groups > 1 and 1 < max(problem.group_channels) < _MOST_SMALL_GROUP:
+        if WidenGroups().inner(problem) != problem:
+            yield (WidenGroups(),)
+    elif geometry.groups == 1 and max(geometry.strides) > 1:
+        ones = (1,) * geometry.rank
+        yield (PixelBlocks(geometry.strides, ones),)
+    if (
+        geometry.groups == 1 < geometry.taps
+        and math.prod(geometry.output_size) * geometry.taps <= _MOST_UNFOLDED_PIXELS
+    ):
+        yield (Unfold(),)
+
+
+def further(problem: Problem) -> list[Form]:
+    """Forms that the model expects nothing of, but that get around some of cuDNN's gaps."""
+    forms = [
+        form if form[0].inner(problem).is_aligned else (*form, PadChannels()) for form in _further(problem)
+    ]
+    return _usable(problem, forms)
 
 
 def last_resorts(problem: Problem) -> list[Form]:
     """Forms for when cuDNN has no engine for any other."""
     padded = any(map(any, problem.geometry.padding))
     forms: list[Form] = [(ExplicitPadding(),), (ExplicitPadding(), PadChannels())] if padded else []
-    return _within_limit(problem, forms)
+    return _usable(problem, forms)

@@ -1,11 +1,10 @@
 """The policy of a timed search: its budget, what it drops, and which result it believes."""
 
-import contextlib
 import math
 import sys
 import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -72,10 +71,9 @@ class Race:
         name: str,
         prepare: Prepare,
         heat: Callable[[Plan], Hashable],
-        turn: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._name, self._prepare, self._heat, self._turn, self._clock = name, prepare, heat, turn, clock
+        self._name, self._prepare, self._heat, self._clock = name, prepare, heat, clock
         self.entered: set[Plan] = set()
         self._times: dict[Plan, float] = {}
         self._digests: dict[Hashable, dict[Plan, np.ndarray]] = {}
@@ -91,7 +89,8 @@ class Race:
     def _is_close(self, plan: Plan) -> bool:
         return self._times[plan] <= _DROP_BEYOND * self._best(self._digests[self._heat(plan)])
 
-    def _time(self, trials: Sequence[Trial], deadline: float) -> None:
+    def time(self, trials: Sequence[Trial], seconds: float) -> None:
+        deadline = self._clock() + seconds
         ran = []
         for trial in trials:
             if self._is_too_late(deadline):
@@ -117,9 +116,8 @@ class Race:
                 break
             self.entered.update(plans[start : start + _BATCH])
             trials = self._prepare(plans[start : start + _BATCH])
-            with self._turn():
-                # Compiling was the dear part, so what it made gets time to run.
-                self._time(trials, max(deadline, self._clock() + _MOST_RESERVED + budget / 4))
+            # Compiling was the dear part, so what it made gets time to run.
+            self.time(trials, max(deadline - self._clock(), _MOST_RESERVED + budget / 4))
         return list(filter(None, map(self._winner, self._digests.values())))
 
     def _winner(self, digests: dict[Plan, np.ndarray]) -> Timed | None:
@@ -139,11 +137,10 @@ class Search:
         alone: Prepare,
         whole: Prepare,
         overhead: Callable[[Plan], float],
-        turn: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.heats = Race(f"{name}, the call alone", alone, lambda plan: plan.heat, turn, clock)
-        self._final = Race(name, whole, lambda plan: "final", turn, clock)
+        self.heats = Race(f"{name}, the call alone", alone, lambda plan: plan.heat, clock)
+        self._final = Race(name, whole, lambda plan: "final", clock)
         self._overhead = overhead
 
     def run(self, plans: Sequence[Plan], budget: float) -> Timed | None:

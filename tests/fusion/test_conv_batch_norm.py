@@ -110,9 +110,9 @@ def test_given_statistics(problem):
     problem.check()
 
 
-GRAM = with_each_norm(WIDENING, ("bfloat16", "float16"), list(NORMS)[:4]) | {
+GRAM = with_each_norm(WIDENING, ("bfloat16",), list(NORMS)[:4]) | {
     "strided": WIDENING.but(sizes=(13, 12), strides=2, residual=True),
-    "1d-odd-channels": ConvNorm((41,), (1,), (5, 13), "float16", activation="leaky_relu"),
+    "1d-odd-channels": ConvNorm((41,), (1,), (5, 13), "bfloat16", activation="leaky_relu"),
     "3d": ConvNorm((4, 5, 3), (1, 1, 1), (8, 32), "bfloat16", padding="SAME"),
 }
 
@@ -124,7 +124,9 @@ def test_gram(name, gram_route):
 
 
 @pytest.mark.parametrize(
-    "changes", [{"dtype": "float32"}, {"padding": 1}, {"groups": 2}, NORMS["masked"]], ids=str
+    "changes",
+    [{"dtype": "float32"}, {"dtype": "float16"}, {"padding": 1}, {"groups": 2}, NORMS["masked"]],
+    ids=str,
 )
 def test_gram_leaves_alone_what_it_cannot_do(changes, gram_route):
     assert keeps_the_wide_output(WIDENING.but(**changes))
@@ -143,7 +145,7 @@ def test_hessian_vector_product(problem):
 
 
 def test_hessian_vector_product_of_the_gram_route(gram_route):
-    WIDENING.but(dtype="float16", activation="relu").check_second_order()
+    WIDENING.but(activation="relu").check_second_order()
 
 
 def test_an_x_without_a_batch_is_one_sample():
@@ -186,12 +188,11 @@ def test_float32_with_a_large_mean_is_as_accurate_as_the_two_calls(gram_route):
     assert together < 100 / 0.1 * reference.tolerance("float32", terms=64)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_the_mean_up_to_which_the_gram_route_is_accurate(dtype, gram_route, monkeypatch):
+def test_the_mean_up_to_which_the_gram_route_is_accurate(gram_route, monkeypatch):
     """The limits in docs/batch-norm.md."""
     # At the sizes that take this route, the shift is added in cuDNN's epilogue, before any rounding.
     monkeypatch.setattr("jax_cudnn_conv._tuning.conv_candidates._WORTH_COMPILING_BYTES", 0)
-    *within, (extreme, _) = errors_at(dtype, [0, 10, 30, 1000], 1)
+    *within, (extreme, _) = errors_at("bfloat16", [0, 10, 30, 1000], 1)
     for together, apart in within:
         assert together <= 2 * apart
     assert np.isfinite(extreme)

@@ -4,6 +4,7 @@ import re
 from functools import cache, partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P, lax
@@ -245,7 +246,7 @@ def test_ensemble_with_its_members_on_explicit_axes():
 @pytest.mark.parametrize("style", ["auto", "explicit"])
 def test_gram_route_takes_the_whole_batchs_statistics(style, monkeypatch, batches_run):  # noqa: F811
     monkeypatch.setattr(gram, "pays_off", lambda *_: True)
-    args = X.astype(np.float16), random(1, 1, 8, 16), 1 + random(16) / 8, random(16)
+    args = X.astype(jnp.bfloat16), random(1, 1, 8, 16), 1 + random(16) / 8, random(16)
     step, placed = with_gradients(jcc.conv_batch_norm), place(make_mesh(style), args, batch_specs(args))
     assert "norm_apply" not in str(jcc.explain(step, *args))
     batches_run.clear()
@@ -253,11 +254,11 @@ def test_gram_route_takes_the_whole_batchs_statistics(style, monkeypatch, batche
     assert max(batches_run) == 2  # The products of small matrices have a batch of 1.
     assert_gathers_no_activations(compiled)
     (y, mean, var), (dx, *_) = compiled(*placed)
-    kernel = args[1].astype(np.float16)
+    kernel = args[1].astype(jnp.bfloat16)
     norm = reference.BatchNorm(reference.conv(args[0], kernel), *args[2:])
     expected_dx = reference.conv_backward_data(norm.gradients(np.cos(norm.y))["x"], kernel, X.shape)
     for got, want in [(y, norm.y), (mean, norm.mean), (var, norm.var), (dx, expected_dx)]:
-        reference.assert_close(got, want, dtype=np.float16)
+        reference.assert_close(got, want, dtype=jnp.bfloat16)
 
 
 @pytest.mark.parametrize(("style", "name"), [("auto", "grouped"), ("explicit", "conv_batch_norm")])

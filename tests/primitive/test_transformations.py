@@ -229,16 +229,20 @@ def tangents(f):
 
 @pytest.mark.parametrize("name", ["conv", "conv_transpose", "batch_norm", "in place", "given statistics"])
 def test_forward_mode(name):
-    ours, _, args = OPERATIONS[name]
-    with pytest.raises(TypeError, match="forward-mode"):
-        jax.jit(tangents(ours)).lower(*args)
-    with jcc.options(forward_mode=True):
-        assert_same_under(tangents, name)
+    assert_same_under(tangents, name)
 
 
 def test_hessian_vector_product_in_forward_mode():
+    assert_same_under(lambda f: tangents(with_gradients(f)), "conv_batch_norm")
+
+
+def test_forward_mode_of_forward_mode():
+    assert_same_under(lambda f: tangents(lambda *args: tangents(f)(*args)[1]), "batch_norm")
+
+
+def test_the_option_for_forward_mode_is_still_accepted():
     with jcc.options(forward_mode=True):
-        assert_same_under(lambda f: tangents(with_gradients(f)), "conv_batch_norm")
+        assert_same_under(tangents, "conv")
 
 
 @pytest.mark.parametrize("name", ["conv", "in place"])

@@ -49,6 +49,8 @@ class Machine:
         }
         self.seconds = lambda plan: self.engines.get(plan.configuration, (0, 1e-3))[1]
         self.takes = lambda graph, engine: True
+        self.is_shared = False
+        monkeypatch.setattr(trials, "is_disturbed", lambda: self.is_shared)
         monkeypatch.setattr(hardware, "gpu", lambda: self.gpu)
         monkeypatch.setattr(engines, "offered", self._offered)
         monkeypatch.setattr(engines, "build", self._build)

@@ -1,11 +1,8 @@
 """What the tests of `accelerate(model)` share."""
 
-from unittest import mock
-
 import jax
 
 import jax_cudnn_conv as jcc
-from jax_cudnn_conv._accelerate.models import calls
 from support.programs import random
 
 X = random(2, 6, 6, 8)
@@ -17,8 +14,7 @@ def operations(f, *args):
 
 def is_fused(f, *args):
     """Whether a norm of `f` runs as this package's passes. Rerouting alone gives only convolutions."""
-    with mock.patch.object(calls, "fuse", wraps=calls.fuse) as spy:
-        return bool(operations(lambda *args: f(*args), *args)) and spy.called
+    return any(name.startswith(("norm_", "max_pool")) for name in operations(f, *args))
 
 
 def filled(shapes):

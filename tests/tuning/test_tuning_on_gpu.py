@@ -9,11 +9,11 @@ import pytest
 from support.planning import make_problem, random_operands
 
 import jax_cudnn_conv as jcc
-from jax_cudnn_conv._passes.activations import NAMES, Activation
+from jax_cudnn_conv._backends.cudnn.graph import ACTIVATIONS
+from jax_cudnn_conv._passes.activations import Activation
 from jax_cudnn_conv._passes.conv import Epilogue
 from jax_cudnn_conv._rewrites.unfold import Unfold
-from jax_cudnn_conv._tuning import choice, forms, shortlist, trials
-from jax_cudnn_conv._tuning.candidates import Candidates
+from jax_cudnn_conv._tuning import choice, forms, trials
 from jax_cudnn_conv._tuning.plan import Plan
 
 pytestmark = pytest.mark.gpu
@@ -44,14 +44,14 @@ def assert_right(problem, plan, operands=None):
         )
 
 
-def shortlisted(candidates, unfused=None):
-    return [plan for heat in shortlist.heats(candidates, unfused) for plan in heat]
+def shortlisted(candidates):
+    return [plan for heat in candidates._heats() for plan in heat.plans()]
 
 
 def fused_plans(problem):
     """One for each kind of engine that auto would time."""
-    candidates = Candidates(problem)
-    plans = [plan for plan in shortlisted(candidates, Plan("xla", fused=False)) if plan.fused]
+    candidates = choice.candidates_of(problem)
+    plans = candidates.configured(candidates._fused())[:3]
     kinds = {
         (plan.backend, plan.form, plan.configuration.partition("_")[0]): plan for plan in reversed(plans)
     }
@@ -63,7 +63,7 @@ def fused_plans(problem):
 @pytest.mark.parametrize(
     ("name", "shape", "wide_bias"),
     [
-        *((name, {}, False) for name in NAMES),
+        *((name, {}, False) for name in ("identity", *ACTIVATIONS)),
         ("relu", {"op": "dgrad"}, True),
         ("relu", {"dtype": "float16"}, False),
         ("relu", {"dtype": "float32"}, False),
@@ -89,7 +89,7 @@ def test_statistics_from_cudnns_epilogue():
 @pytest.mark.parametrize("shape", [{"stride": 2, "channels": (3, 32)}, {"channels": (32, 32), "groups": 8}])
 def test_rewrites_on_cudnn(op, shape):
     problem = make_problem(op, **(SAME | shape), search="exhaustive", implementation="cudnn")
-    candidates = Candidates(problem)
+    candidates = choice.candidates_of(problem)
     first_of_form = {plan.form: plan for plan in reversed(shortlisted(candidates))}
     rewritten = [form for form in forms.ranked(problem) if form and form in first_of_form][:3]
     assert rewritten
@@ -100,7 +100,7 @@ def test_rewrites_on_cudnn(op, shape):
 @pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad", "wide"])
 def test_matrix_products(op):
     problem = make_problem(op.replace("wide", "wgrad"), (20, 24), 1, channels=(24, 40), wide=op == "wide")
-    candidates = Candidates(problem)
+    candidates = choice.candidates_of(problem)
     assert_right(
         problem,
         candidates.built(next(p for p in shortlisted(candidates) if p.backend == "cudnn_matmul")),
@@ -110,7 +110,7 @@ def test_matrix_products(op):
 @pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad"])
 def test_unfolded_on_cudnn(op):
     problem = make_problem(op, (5, 6), 3, padding=(1, 1), channels=(256, 240))
-    candidates = Candidates(problem)
+    candidates = choice.candidates_of(problem)
     plan = next(plan for plan in shortlisted(candidates) if plan.form == (Unfold(),))
     assert plan.backend == "cudnn_matmul"
     assert op != "wgrad" or plan == shortlisted(candidates)[0]
@@ -120,7 +120,7 @@ def test_unfolded_on_cudnn(op):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_tap_by_tap_on_cudnn(dtype):
     problem = make_problem("fprop", (5, 6), 3, padding=(1, 2), channels=(256, 240), dtype=dtype)
-    candidates = Candidates(problem)
+    candidates = choice.candidates_of(problem)
     assert_right(
         problem, candidates.built(next(p for p in shortlisted(candidates) if p.backend == "cudnn_taps"))
     )
@@ -129,10 +129,10 @@ def test_tap_by_tap_on_cudnn(dtype):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64"])
 def test_trials_tell_right_results_from_wrong_ones(dtype):
     problem = make_problem("fprop", **SAME, dtype=dtype)
-    candidates = Candidates(problem)
-    engines = trials.of_engines(problem, candidates.built, candidates.convolutions(())[:2])
-    whole = trials.of_plans(problem, [engines[0].plan, Plan("xla")])
-    shifted = trials.of_plans(make_problem("fprop", **SAME | {"padding": (2, 0)}, dtype=dtype), [Plan("xla")])
+    candidates = choice.candidates_of(problem)
+    engines = trials.alone(problem, candidates.built, candidates.configured(Plan("cudnn"))[:2])
+    whole = trials.whole(problem, [engines[0].plan, Plan("xla")])
+    shifted = trials.whole(make_problem("fprop", **SAME | {"padding": (2, 0)}, dtype=dtype), [Plan("xla")])
     for first, second in engines, whole:
         assert 0.1 < first.digest().std() < 3
         np.testing.assert_allclose(first.digest(), second.digest(), atol=0.02)

@@ -1,11 +1,13 @@
 """`accelerate`, which picks the file for the model's framework. Each file imports its framework."""
 
+import functools
 import importlib
 import sys
 import warnings
 from typing import Any, TypeVar, cast
 
-from ..reroute import reroute
+from ..._fusion import labels
+from ..lax.reroute import reroute
 
 Model = TypeVar("Model")
 
@@ -45,4 +47,13 @@ def accelerate(model: Model) -> Model:
             f"Give it an instance: accelerate({model.__name__}(...)).",
             stacklevel=2,
         )
-    return cast(Any, reroute(model))
+    rerouted = reroute(model)
+
+    @functools.wraps(rerouted)
+    def labelled(*args: Any, **kwargs: Any) -> Any:
+        with labels.left_to_xla(
+            labels.WHOLE_FUNCTION, "accelerate wraps a function, and wrapping the model would fuse more"
+        ):
+            return rerouted(*args, **kwargs)
+
+    return cast(Any, labelled)

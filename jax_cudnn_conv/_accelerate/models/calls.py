@@ -18,7 +18,7 @@ from jax.extend import core
 
 from ..._base import jax_internals
 from ..fuse import fuse
-from ..reroute import reroute
+from ..lax.reroute import reroute
 
 Result = TypeVar("Result")
 

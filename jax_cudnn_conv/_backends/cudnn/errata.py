@@ -38,6 +38,20 @@ ERRATA = (
         lambda p: p.geometry.rank == 3 and p.dtype == np.float32,
         notes=("tensor_core",),
     ),
+    Erratum(
+        "faults in 3D dgrad",
+        "https://github.com/pytorch/pytorch/pull/171747",
+        range(90000, 100000),
+        lambda p: p.geometry.rank == 3 and p.op == "dgrad",
+        engines=(23,),
+    ),
+    Erratum(
+        "faults in 3D fprop",
+        "https://github.com/pytorch/pytorch/pull/171747",
+        range(90800, 91500),
+        lambda p: p.geometry.rank == 3 and p.op == "fprop",
+        engines=(23,),
+    ),
     # The fault is in cuBLAS before 13.6.1, which any cuDNN may find.
     Erratum(
         "illegal memory accesses in cuBLASLt",
@@ -67,13 +81,12 @@ def ruled_out(problem: Problem, gpu: Gpu | None) -> tuple[list[str], list[int]]:
     if problem.options.deterministic:
         notes.add("nondeterministic")
     for erratum in filter(lambda erratum: erratum.affects(problem), ERRATA):
-        if gpu is None:  # The program may run anywhere.
-            engines.update(erratum.engines)
-        elif gpu.cudnn in erratum.versions and erratum.architecture in (None, gpu.architecture):
-            if not erratum.engines and not erratum.notes:
-                raise UnsupportedError(
-                    f"cuDNN {version_text(gpu.cudnn)} gives {erratum.fault} ({erratum.source})"
-                )
-            notes.update(erratum.notes)
-            engines.update(erratum.engines)
+        # A program that is lowered without a GPU may run on any.
+        if gpu and not (gpu.cudnn in erratum.versions and erratum.architecture in (None, gpu.architecture)):
+            continue
+        if not erratum.engines and not erratum.notes:
+            version = version_text(gpu.cudnn if gpu else erratum.versions.start)
+            raise UnsupportedError(f"cuDNN {version} gives {erratum.fault} ({erratum.source})")
+        notes.update(erratum.notes)
+        engines.update(erratum.engines)
     return sorted(notes), sorted(engines)

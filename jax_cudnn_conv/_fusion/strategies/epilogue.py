@@ -40,7 +40,7 @@ def _backward(pass_: ConvPass, kept: Any, dy: Array) -> Any:
         dbias = dbias if epilogue.wide_bias else dbias.astype(dy.dtype)
     else:
         g, dbias = through_activation(epilogue.activation, gives_slope, dy), None
-    dx, dkernel = pass_.operand_gradient(run_pass, 0, kernel, g), pass_.operand_gradient(run_pass, 1, x, g)
+    dx, dkernel = pass_.operand_gradients(run_pass, x, kernel, g)
     return [dx, dkernel, dbias, g if epilogue.residual else None]
 
 

@@ -8,6 +8,7 @@ import dataclasses
 from typing import Any
 
 from ..._passes.conv import Epilogue
+from ..._passes.norm import affine
 from ..._primitive.primitive import run_pass
 from ..chain import Chain, Operands, Outcome, RunChain
 from ..differentiation import differentiated_as
@@ -32,7 +33,11 @@ def run(chain: Chain, operands: Operands, run_chain: RunChain) -> Outcome:
 
     def apart(operands: Operands) -> Any:
         (z,) = run_pass(conv, operands.x, operands.kernel)
-        return run_chain(chain.without("conv"), operands.after_conv(z)).y, None
+        if chain.options.implementation:
+            return run_chain(chain.without("conv"), operands.after_conv(z)).y, None
+        # Without moments XLA needs one pass over the image each way, where ours take two to go back.
+        before, _ = affine(z, norm.coefficients(None, operands.norm)[0], operands.residual)
+        return chain.activation(before).astype(z.dtype), None
 
     y, _ = differentiated_as(folded, apart)(operands)
     return Outcome([y])

@@ -31,7 +31,7 @@ _TF32_BITS, _BFLOAT16_BITS = 10, 7
 def takes(chain: Chain, operands: Operands) -> bool:
     """Only in bfloat16, which has lost already what sums of squares lose, and has the range for any gain."""
     conv, norm, options = chain.conv, chain.norm, chain.options
-    if not (conv and norm and operands.kernel is not None):
+    if not (conv and norm and operands.kernel is not None) or operands.is_symbolic:
         return False
     rows = len(operands.x) * math.prod(conv.geometry.output_size)
     return (

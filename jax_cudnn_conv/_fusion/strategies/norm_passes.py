@@ -9,7 +9,7 @@ import functools
 from typing import Any, NamedTuple
 
 import jax
-from jax import Array, lax
+from jax import Array
 
 from ..._passes.activations import IDENTITY
 from ..._passes.base import Axes
@@ -32,31 +32,26 @@ def takes(chain: Chain, operands: Operands) -> bool:
     return True
 
 
-def run(chain: Chain, operands: Operands, run_chain: RunChain) -> Outcome:
+def run(chain: Chain, operands: Operands, run_chain: RunChain, in_epilogue: bool = True) -> Outcome:
+    """Unless the moments may be taken `in_epilogue`, the convolution is a pass of its own."""
     assert chain.norm
-    if chain.conv is None:
-        return _normalise(chain, operands, None, owns_z=False)
-    with_moments = chain.norm.uses_moments and not chain.norm.per_sample and operands.mask is None
-    if with_moments and _joins(chain, operands):
-        return _normalise(chain, operands, None, owns_z=True)
-    return after_conv(chain, operands, with_moments)
-
-
-def after_conv(chain: Chain, operands: Operands, with_moments: bool) -> Outcome:
-    """Runs the convolution on its own, so that JAX differentiates it."""
-    z, moments = _convolve(chain, operands, with_moments)
-    return _normalise(chain.without("conv"), operands.after_conv(z), lax.stop_gradient(moments), owns_z=True)
-
-
-def _convolve(chain: Chain, operands: Operands, with_moments: bool) -> tuple[Array, Array | None]:
-    assert chain.conv
-    pass_ = dataclasses.replace(chain.conv, epilogue=Epilogue(moments=with_moments))
-    z, *moments = run_pass(pass_, operands.x, operands.kernel)
-    return z, moments[0] if moments else None
+    x, kernel, mask, residual = align_images(
+        [Axes.IMAGE, Axes.SHARED, Axes.MASK, Axes.IMAGE],
+        [operands.x, operands.kernel, operands.mask, operands.residual],
+        (operands.norm, operands.gate),
+    )
+    operands = operands._replace(inputs=[x], kernel=kernel, mask=mask, residual=residual)
+    in_epilogue = in_epilogue and chain.norm.uses_moments and not chain.norm.per_sample and mask is None
+    passes = _Passes(
+        chain, chain.norm, residual is not None, in_epilogue, in_epilogue and _joins(chain, operands)
+    )
+    (y, moments), statistics = with_backward(passes.forward, passes.backward)(operands)
+    return Outcome([y], moments, statistics)
 
 
 def _joins(chain: Chain, operands: Operands) -> bool:
-    assert chain.conv and chain.norm and operands.kernel is not None
+    if not (chain.conv and chain.norm and operands.kernel is not None):
+        return False
     geometry, channels = chain.conv.geometry, operands.x.shape[-1]
     return (
         chain.conv.op == "fprop"
@@ -67,19 +62,6 @@ def _joins(chain: Chain, operands: Operands) -> bool:
         and not chain.norm.inplace
         and chain.options.implementation in (None, "cuda")
     )
-
-
-def _normalise(chain: Chain, operands: Operands, moments: Array | None, owns_z: bool) -> Outcome:
-    assert chain.norm
-    x, kernel, mask, residual, moments = align_images(
-        [Axes.IMAGE, Axes.SHARED, Axes.MASK, Axes.IMAGE, Axes.SHARED],
-        [operands.x, operands.kernel, operands.mask, operands.residual, moments],
-        (operands.norm, operands.gate),
-    )
-    operands = operands._replace(inputs=[x], kernel=kernel, mask=mask, residual=residual)
-    passes = _Passes(chain, chain.norm, residual is not None, owns_z)
-    (y, moments), statistics = with_backward(passes.forward, passes.backward)((operands, moments))
-    return Outcome([y], moments, statistics)
 
 
 class _Kept(NamedTuple):
@@ -94,21 +76,24 @@ class _Kept(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Passes:
-    chain: Chain  # It has a convolution only if the backward pass is joined with that.
+    chain: Chain
     norm: Norm
     has_residual: bool
-    owns_z: bool  # z is a convolution's result, which the caller never sees.
+    moments_from_conv: bool
+    joins_conv: bool
 
     def _make(self, kind: type, **fields: Any) -> Any:
         shared = {"per_sample": self.norm.per_sample, "options": self.chain.options}
         return kind(**shared, **fields)
 
-    def forward(self, arguments: tuple[Operands, Array | None]) -> Any:
-        (operands, moments), chain, norm = arguments, self.chain, self.norm
+    def forward(self, operands: Operands) -> Any:
+        chain, norm, moments = self.chain, self.norm, None
         z, mask, residual = operands.x, operands.mask, operands.residual
         if chain.conv:
-            z, moments = _convolve(chain, operands, with_moments=True)
-        elif norm.uses_moments and moments is None:
+            conv = dataclasses.replace(chain.conv, epilogue=Epilogue(moments=self.moments_from_conv))
+            z, *found = run_pass(conv, z, operands.kernel)
+            moments = found[0] if found else None
+        if norm.uses_moments and moments is None:
             (moments,) = run_pass(self._make(Statistics, masked=mask is not None), z, mask)
         coefficients, statistics = norm.linearised(z, moments, operands.norm)
         kept = _Kept(z, coefficients, mask, residual if chain.activation else None)
@@ -175,7 +160,7 @@ class _Passes:
         correction, dnorm = kept.coefficients.backward(ungained(sums), dmoments)
         shared = dy, kept.source, rows, ungained(correction), kept.mask, gate
 
-        if chain.conv:
+        if chain.conv and self.joins_conv:
             joined = DepthwiseBackward(
                 conv=chain.conv, activation=activation, gated=bool(chain.gate), options=chain.options
             )
@@ -187,12 +172,12 @@ class _Passes:
                 masked=kept.mask is not None,
                 gated=bool(chain.gate),
                 inplace=inplace,
-                owns_x=self.owns_z,
+                owns_x=chain.conv is not None,
             )
-            dx, dkernel = run_pass(apply, *shared)[0], None
-        return Operands(
-            [dx], dkernel, norm=dnorm, residual=dy if self.has_residual else None, gate=dgate
-        ), None
+            (dx,), dkernel = run_pass(apply, *shared), None
+            if chain.conv:
+                dx, dkernel = chain.conv.operand_gradients(run_pass, *kept.conv_operands, dx)
+        return Operands([dx], dkernel, norm=dnorm, residual=dy if self.has_residual else None, gate=dgate)
 
 
 def _with_second_row_over(divisor: Array, pair: Array) -> Array:

@@ -18,7 +18,11 @@ _MOST_TERMS = 32
 
 
 def takes(chain: Chain, operands: Operands) -> bool:
-    if not (chain.conv and chain.norm and operands.kernel is not None) or chain.norm.inplace:
+    if (
+        not (chain.conv and chain.norm and operands.kernel is not None)
+        or chain.norm.inplace
+        or operands.is_symbolic
+    ):
         return False
     outputs = math.prod(chain.conv.results(operands.x, operands.kernel)[0].shape)
     is_large = outputs >= max(_LEAST_OUTPUTS, _LEAST_GROWTH * operands.x.size)
@@ -31,6 +35,6 @@ def _all_but_convolutions(primitive: Any, *_: Any, pass_: Any = None, **__: Any)
 
 def run(chain: Chain, operands: Operands, run_chain: RunChain) -> Outcome:
     def apart(operands: Operands) -> Outcome:
-        return norm_passes.after_conv(chain, operands, with_moments=False)
+        return norm_passes.run(chain, operands, run_chain, in_epilogue=False)
 
     return jax.checkpoint(apart, policy=_all_but_convolutions)(operands)

@@ -6,7 +6,6 @@ and arguments and results of any kind all keep working.
 """
 
 import functools
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -14,23 +13,14 @@ import jax
 from jax.extend import core, linear_util
 from jax.extend.core import primitives
 
-from .._base import jax_internals
-from .._base.options import Options, current_options, use_options
-from .lax_primitive import convolve
+from ..._base import jax_internals
+from ..._base.options import Options, current_options, use_options
+from ..nested import HIGHER_ORDER, Retracer
+from .primitive import convolve
 
 Args = ParamSpec("Args")
 Result = TypeVar("Result")
 
-# Their jaxprs are ordinary JAX programs. Those of other primitives, such as a Pallas kernel, are left alone.
-_HIGHER_ORDER = {
-    primitives.jit_p,
-    primitives.scan_p,
-    primitives.cond_p,
-    primitives.while_p,
-    primitives.remat_p,
-    primitives.closed_call_p,
-    primitives.linear_solve_p,
-}
 # A derivative rule is traced only when it is needed, so any of them may turn out to hold a convolution.
 _MAY_CONVOLVE = {
     primitives.conv_general_dilated_p,
@@ -40,8 +30,9 @@ _MAY_CONVOLVE = {
 
 # Part of jit's cache key: without it, an eager call would go straight to the executable compiled for lax.
 _rerouting = jax.make_user_context(False)
-# The same jaxpr must give the same rerouted one, or every eager call would compile again.
-_rerouted: weakref.WeakKeyDictionary[Any, dict[Options, Any]] = weakref.WeakKeyDictionary()
+_retracer = Retracer(
+    lambda jaxpr: reroute(core.jaxpr_as_fun(jaxpr)), lambda eqn: eqn.primitive in _MAY_CONVOLVE
+)
 
 
 def reroute(fn: Callable[Args, Result]) -> Callable[Args, Result]:
@@ -83,8 +74,8 @@ class _Rerouting(jax.core.Trace):
         with core.set_current_trace(self.parent_trace):
             if primitive is primitives.conv_general_dilated_p:
                 return convolve(*args, **params)
-            if primitive in _HIGHER_ORDER:
-                params = {name: _reroute_jaxprs(value) for name, value in params.items()}
+            if primitive in HIGHER_ORDER:
+                params = _retracer.params(params)
             return primitive.bind(*args, **params)
 
     def process_custom_jvp_call(self, primitive: Any, fun: Any, jvp: Any, args: Any, /, **params: Any) -> Any:
@@ -116,30 +107,3 @@ def _reroute_function(function: Any) -> Any:
 def _run_with(function: Callable[..., Result], options: Options, *args: Any) -> Result:
     with use_options(options):
         return reroute(function)(*args)
-
-
-def _reroute_jaxprs(param: Any) -> Any:
-    """A primitive's parameter, with the jaxprs in it rerouted."""
-    if isinstance(param, core.Jaxpr | core.ClosedJaxpr):
-        known, options = _rerouted.setdefault(param, {}), current_options()
-        if options not in known:
-            # None stands for the key itself, which would never be freed if its value held it.
-            known[options] = _retrace(param) if _may_convolve(param) else None
-        return known[options] or param
-    if isinstance(param, tuple) and any(isinstance(item, core.ClosedJaxpr) for item in param):
-        items = map(_reroute_jaxprs, param)
-        return tuple(items) if type(param) is tuple else type(param)(*items)
-    return param
-
-
-def _may_convolve(jaxpr: Any) -> bool:
-    return any(
-        eqn.primitive in _MAY_CONVOLVE or any(map(_may_convolve, core.jaxprs_in_params(eqn.params)))
-        for eqn in jaxpr.eqns
-    )
-
-
-def _retrace(jaxpr: Any) -> Any:
-    if not isinstance(jaxpr, core.ClosedJaxpr):  # Before JAX 0.11 the two are different classes.
-        return _retrace(core.ClosedJaxpr(jaxpr, ())).jaxpr
-    return jax.make_jaxpr(reroute(core.jaxpr_as_fun(jaxpr)))(*jaxpr.in_avals)

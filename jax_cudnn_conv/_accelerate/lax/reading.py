@@ -17,9 +17,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, P, lax
 
-from .._api.conv import linear_pass
-from .._api.conv_arguments import is_absurd
-from .._passes.geometry import Axis, Geometry, Padding, Shape
+from ..._api.conv import linear_pass
+from ..._api.conv_arguments import is_absurd
+from ..._passes.geometry import Axis, Geometry, Padding, Shape
 
 # A kernel with no more taps than this may be larger than the feature map that it slides over.
 _SMALL_KERNEL = 64

@@ -1,49 +1,12 @@
-"""The networks, written once over a small layer interface that each framework implements."""
+"""Networks with batch norm, which can also be rewritten with this package's layers."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
 
-Tensor = Any  # A JAX array, a PyTorch tensor or just a shape.
-CLASSES = 1000
-
-
-class Layers(ABC):
-    """Every call makes or uses a new layer. Convolutions have no bias and are padded to keep the size."""
-
-    @abstractmethod
-    def conv(self, x: Tensor, features: int, k: int, stride: int = 1, groups: int = 1) -> Tensor: ...
-
-    @abstractmethod
-    def conv_transpose(self, x: Tensor, features: int, k: int, stride: int) -> Tensor: ...
-
-    @abstractmethod
-    def norm(self, x: Tensor, activation: str | None, residual: Tensor = None) -> Tensor: ...
-
-    @abstractmethod
-    def max_pool(self, x: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def concatenate(self, a: Tensor, b: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def classify(self, x: Tensor) -> Tensor: ...
-
-    def conv_norm(
-        self,
-        x: Tensor,
-        features: int,
-        k: int,
-        stride: int = 1,
-        groups: int = 1,
-        activation: str | None = None,
-        residual: Tensor = None,
-    ) -> Tensor:
-        return self.norm(self.conv(x, features, k, stride, groups), activation, residual)
+from benchmarks.models.layers import Layers, Tensor
 
 
 def resnet50(layers: Layers, x: Tensor) -> Tensor:
-    x = layers.max_pool(layers.conv_norm(x, 64, 7, 2, activation="relu"))
+    x = layers.max_pool(layers.conv_norm(x, 64, 7, 2, activation="relu"), 3, 2)
     for stage, blocks in enumerate((3, 4, 6, 3)):
         for block in range(blocks):
             width, stride = 64 << stage, 2 if stage and not block else 1
@@ -76,14 +39,14 @@ def unet(layers: Layers, x: Tensor, widths: Sequence[int]) -> Tensor:
         x = block(x, width, 2 if level else 1)
         skips.append(x)
     for width, skip in zip(widths[-2::-1], skips[-2::-1]):
-        x = block(layers.concatenate(layers.conv_transpose(x, width, 2, 2), skip), width)
-    return layers.conv(x, 4, 1)
+        x = block(layers.concatenate(layers.conv_transpose(x, width, 2, 2, bias=False), skip), width)
+    return layers.conv(x, 4, 1, bias=False)
 
 
 def dcgan_generator(layers: Layers, x: Tensor) -> Tensor:
     for width in (512, 256, 128, 64):
-        x = layers.norm(layers.conv_transpose(x, width, 4, 2), "relu")
-    return layers.conv_transpose(x, 3, 4, 2)
+        x = layers.batch_norm(layers.conv_transpose(x, width, 4, 2, bias=False), "relu")
+    return layers.conv_transpose(x, 3, 4, 2, bias=False)
 
 
 def plain_blocks(layers: Layers, x: Tensor, blocks: int, width: int) -> Tensor:

@@ -9,10 +9,11 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core.primitives import conv_general_dilated_p, convert_element_type_p
 
-from .._base.errors import UnsupportedError
-from .._base.options import current_options
-from .._passes.base import FLOAT_TYPES
-from .lax_reading import LaxWindow, run_as_pass
+from ..._base.errors import UnsupportedError
+from ..._base.options import current_options
+from ..._fusion import labels
+from ..._passes.base import FLOAT_TYPES
+from .reading import LaxWindow, run_as_pass
 
 
 def convolve(lhs: Array, rhs: Array, **params: Any) -> Array:
@@ -25,7 +26,8 @@ def convolve(lhs: Array, rhs: Array, **params: Any) -> Array:
     if obstacle := _obstacle(*operands, result, window):
         if (forced := current_options().implementation) not in (None, "xla"):
             raise UnsupportedError(f'implementation="{forced}" has no convolution {obstacle}')
-        return conv_general_dilated_p.bind(lhs, rhs, **params)
+        with labels.left_to_xla("convolution", f"we have none {obstacle}"):
+            return conv_general_dilated_p.bind(lhs, rhs, **params)
     # lax has already applied jax.default_matmul_precision. Its convolutions ignore a dot algorithm.
     precision = params["precision"] if type(params["precision"]) is tuple else lax.Precision.DEFAULT
     # The `enable_x64` block that made a float64 may have ended by the time that its jaxpr is rerouted.

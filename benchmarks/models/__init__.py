@@ -1,0 +1,1 @@
+"""The networks. Each is written once, over a small layer interface that every framework implements."""

@@ -1,0 +1,95 @@
+"""Finds which values are images, and in what layout.
+
+A convolution says so of its input and result. From there the layout spreads in both directions, through all
+that keeps pixels and channels apart. Images that no convolution touches are taken to be channels last.
+"""
+
+import collections
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..._passes.base import Axes
+from .broadcasts import Broadcasts
+from .graph import Graph, Node, Value
+from .layout import Layout
+from .reading import is_elementwise
+from .windows import RULES
+
+Step = Callable[[Layout], Layout | None]
+
+
+def view(node: Node) -> tuple[Step, Step] | None:
+    """For a node that only rearranges its operand: its effect on a layout, and the reverse."""
+    if node.op == "transpose":
+        order = node.params["permutation"]
+        return lambda layout: layout.transposed(order), lambda layout: layout.transposed(
+            np.argsort(order).tolist()
+        )
+    if node.op in ("reshape", "squeeze", "broadcast_in_dim") and not node.params.get("sharding"):
+        x, y = node.inputs[0], node.outputs[0]
+        permutes = node.op == "reshape" and node.params["dimensions"] is not None
+        if x.size == y.size and not permutes:
+            return lambda layout: layout.reshaped(y.shape), lambda layout: layout.reshaped(x.shape)
+    return None
+
+
+def _links(node: Node) -> Iterator[tuple[Value, Step, Step]]:
+    """The operands whose layout follows from the result's, each with the steps there and back."""
+    if steps := view(node):
+        yield node.inputs[0], *steps
+    elif is_elementwise(node) or node.op in RULES:
+        shape = node.outputs[0].shape
+        for x in node.inputs:
+            if x.shape == shape or (node.op in RULES and len(x.shape) == len(shape)):
+                yield x, lambda layout: layout.resized(shape), lambda layout, x=x: layout.resized(x.shape)  # type: ignore[misc]
+
+
+def _may_be_image(value: Value, layout: Layout) -> bool:
+    if value.aval.weak_type or not 3 <= len(layout.image) <= 5 or math.prod(layout.image[1:-1]) < 2:
+        return False
+    # Under explicit sharding only the batch may be split, since a pass would gather any other axis.
+    return all(not names or layout.dimension_of(i) == 0 for i, names in enumerate(value.aval.sharding.spec))
+
+
+def _has_pixels(value: Value) -> bool:
+    is_array = isinstance(value.aval, jax.core.ShapedArray) and isinstance(value.dtype, np.dtype)
+    return is_array and all(isinstance(size, int) and size > 0 for size in value.shape)
+
+
+def _images_of_pass(node: Node) -> list[Value]:
+    pass_: Any = node.params["pass_"]
+    axes = [*pass_.operands().values(), *(result.axes for result in pass_.results(*node.inputs))]
+    return [value for value, of in zip([*node.inputs, *node.outputs], axes) if of is Axes.IMAGE]
+
+
+def find_layouts(graph: Graph, broadcasts: Broadcasts) -> dict[Value, Layout]:
+    nodes, layouts = graph.nodes(), {}
+    neighbours: dict[Value, list[tuple[Value, Step]]] = collections.defaultdict(list)
+    for node in nodes:
+        for x, forwards, backwards in _links(node):
+            neighbours[x].append((node.outputs[0], forwards))
+            neighbours[node.outputs[0]].append((x, backwards))
+
+    def spread(seeds: list[Value]) -> None:
+        pending: collections.deque[tuple[Value, Step, Any]] = collections.deque(
+            (value, Layout.channels_last, value.shape)
+            for value in seeds  # type: ignore[misc]
+        )
+        while pending:
+            value, step, source = pending.popleft()
+            if value in layouts or not _has_pixels(value) or broadcasts.undone(value) is not value:
+                continue
+            if (layout := step(source)) and _may_be_image(value, layout):
+                layouts[value] = layout
+                pending.extend((other, step, layout) for other, step in neighbours[value])
+
+    spread([value for node in nodes if node.op == "jcc_pass" for value in _images_of_pass(node)])
+    for node in nodes:
+        for value in node.outputs:
+            if value in neighbours or node.op == "input":
+                spread([value])
+    return layouts

@@ -1,0 +1,96 @@
+"""The nodes that change an image's size, as nodes on channels-last images.
+
+A rule takes the node and its first operand's layout. It returns what defines the result as an image, or
+None if the node does something else, such as pooling the channels.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax.numpy as jnp
+
+from ..._base.options import current_options
+from ..._fusion.chain import Chain, Operands
+from ..._fusion.strategies import run_chain
+from ..._passes.conv import pad_spatial
+from ..._passes.geometry import Axis, Geometry
+from ..._passes.pool import MOST_MAX_POOL_TAPS, MaxPool, SumPool
+from . import numbers
+from .graph import Node, Value
+from .layout import Layout
+
+Setting = TypeVar("Setting")
+
+
+class Definition(NamedTuple):
+    op: str
+    function: Callable[..., Any]
+    params: dict[str, Any]
+
+
+def _spatial(layout: Layout, by_axis: Sequence[Setting], neutral: Setting) -> list[Setting] | None:
+    """A setting for each spatial dimension, from one for each axis. None if any other axis has one."""
+    settings = [neutral] * (len(layout.image) - 2)
+    for axis, setting in enumerate(by_axis):
+        if setting != neutral:
+            dimension = layout.dimension_of(axis)
+            if dimension is None or not 0 < dimension <= len(settings):
+                return None
+            settings[dimension - 1] = setting
+    return settings
+
+
+def _alone(op: str, chain: Chain) -> Definition | None:
+    if chain.options.implementation == "cudnn":
+        return None
+    return Definition(op, lambda x: run_chain(chain, Operands([x])).y, {"chain": chain})
+
+
+def _pool(node: Node, layout: Layout) -> Definition | None:
+    params = node.params
+    if {*params["base_dilation"], *params["window_dilation"]} != {1} or min(map(min, params["padding"])) < 0:
+        return None
+    by_axis = zip(params["window_dimensions"], params["window_strides"], params["padding"])
+    windows = _spatial(
+        layout, [tuple(map(int, (size, stride, *pair))) for size, stride, pair in by_axis], (1, 1, 0, 0)
+    )
+    if windows is None:
+        return None
+    geometry = Geometry.of([Axis(size, *window) for size, window in zip(layout.image[1:], windows)])
+    if node.op == "reduce_window_max" and geometry.taps > MOST_MAX_POOL_TAPS:
+        return None
+    options, kind = current_options(), MaxPool if node.op == "reduce_window_max" else SumPool
+    return _alone("pool", Chain(options, pool=kind(geometry=geometry, options=options)))
+
+
+def _upsample(node: Node, layout: Layout) -> Definition | None:
+    factors = _spatial(layout, node.params["factors"], 1)
+    return _alone("upsample", Chain(current_options(), upsampling=tuple(factors))) if factors else None
+
+
+def _pad(node: Node, layout: Layout) -> Definition | None:
+    widths = _spatial(layout, [tuple(map(int, width)) for width in node.params["padding_config"]], (0, 0, 0))
+    if widths is None or numbers.scalar(node.inputs[1]) != 0 or any(min(w) < 0 or w[2] for w in widths):
+        return None
+    pairs = [(before, after) for before, after, _ in widths]
+    return Definition("zero_pad", functools.partial(pad_spatial, pairs=pairs), {"pairs": pairs})
+
+
+def _join(node: Node, layout: Layout) -> Definition | None:
+    if layout.dimension_of(node.params["dimension"]) != len(layout.image) - 1:
+        return None
+    return Definition("join", lambda *parts: jnp.concatenate(parts, -1), {})
+
+
+RULES: dict[str, Callable[[Node, Layout], Definition | None]] = {
+    "reduce_window_max": _pool,
+    "reduce_window_sum": _pool,
+    "repeat": _upsample,
+    "pad": _pad,
+    "concatenate": _join,
+}
+
+
+def images_of(node: Node) -> list[Value]:
+    return node.inputs[:1] if node.op == "pad" else node.inputs

@@ -1,0 +1,1 @@
+"""Sends the convolutions of `jax.lax` through this package."""

@@ -1,0 +1,1 @@
+"""Finds the chains in a graph whose images are channels last."""

@@ -1,0 +1,178 @@
+"""Matches a chain backwards from its last value: pool, gate, activation, residual, norm or bias, convolution.
+
+A value inside a chain is never stored, so a link joins only if nothing outside the chain uses its operand.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+
+from ..._base.options import current_options
+from ..._fusion.chain import Chain
+from ..._passes.base import FLOAT_TYPES
+from ..._passes.pool import MaxPool
+from ..graphs import numbers
+from ..graphs.graph import Node, Value, in_order
+from ..graphs.reading import is_elementwise
+from .affine import Path, holds, parent
+from .model_norm import ModelNorm
+
+
+@dataclasses.dataclass(frozen=True)
+class Match:
+    chain: Chain
+    x: Value
+    nodes: frozenset[Node]  # The work on images that it replaces.
+    conv: Node | None = None
+    bias: ModelNorm | None = None
+    norm: ModelNorm | None = None
+    residual: Value | None = None
+    gate: ModelNorm | None = None
+
+    def extended(self, nodes: Path | set[Node], **links: object) -> "Match":
+        return dataclasses.replace(
+            self, nodes=self.nodes.union(nodes), chain=dataclasses.replace(self.chain, **links)
+        )  # type: ignore[arg-type]
+
+    @property
+    def measures(self) -> bool:
+        return self.norm is not None and self.norm.uses_moments
+
+
+class Matcher:
+    def __init__(self, users: dict[Value, set[Node]]) -> None:
+        self.users, self.options = users, current_options()
+        self.replaced: set[Node] = set()
+
+    def ending_at(self, y: Value) -> Match | None:
+        """The chain that ends in this value, if there is one that is worth running as such."""
+        if not y.is_image or y.dtype not in FLOAT_TYPES or y.node in self.replaced:
+            return None
+        match = self._pooled(y) or self._averaged(y) or self._gated(y)
+        return match if match and self._is_worthwhile(match, y) and not self._has_a_cycle(match, y) else None
+
+    def _only_feeds(self, value: Value, nodes: set[Node] | frozenset[Node]) -> bool:
+        return self.users[value] <= nodes
+
+    def _pooled(self, y: Value) -> Match | None:
+        if y.op != "pool" or not self._only_feeds(y.operand, {y.node}):
+            return None
+        pool, match = y.node.params["chain"].pool, self._activated(y.operand)
+        if not (match and isinstance(pool, MaxPool)) or match.residual:
+            return None
+        commutes = match.norm is None and match.chain.activation.never_falls
+        return match.extended([y.node], pool=pool) if match.measures or commutes else None
+
+    def _averaged(self, y: Value) -> Match | None:
+        """A sum pool and the division after it."""
+        if y.op != "div" or y.operand.op != "pool" or not self._only_feeds(y.operand, {y.node}):
+            return None
+        chain, divisor = y.operand.node.params["chain"], numbers.scalar(y.node.inputs[1])
+        if isinstance(chain.pool, MaxPool) or not divisor:
+            return None
+        match = Match(chain, y.operand.operand, frozenset([y.operand.node]))
+        return match.extended([y.node], pool=dataclasses.replace(chain.pool, scale=1 / divisor))
+
+    def _gated(self, y: Value) -> Match | None:
+        """A gate is a norm that multiplies by a function of the means. It can join a norm before it."""
+        match = self._activated(y)
+        gate = match.norm if match and not (match.conv or match.residual or match.chain.activation) else None
+        if not (gate and gate.name == "gate" and gate.per_sample and [n.op for n in gate.path] == ["mul"]):
+            return match
+        inside = gate.image_nodes | gate.arithmetic
+        values = [gate.source, *(value for node in gate.arithmetic for value in node.outputs)]
+        if y.node is not gate.path[0] or not all(self._only_feeds(value, inside) for value in values):
+            return match
+        before = self._activated(gate.source)
+        if not (before and before.measures) or before.residual:
+            return match
+        return dataclasses.replace(before.extended(gate.image_nodes, gate=gate.as_gate), gate=gate)
+
+    def _before_casts(self, y: Value, last: Value) -> tuple[Value, Path]:
+        """Goes back over the casts that keep the precision of the chain's last value."""
+        casts = []
+        while y.op == "convert_element_type" and parent(y) and holds(y.operand.dtype, last.dtype):
+            if not self._only_feeds(y.operand, {y.node}):
+                break
+            casts.append(y.node)
+            y = y.operand
+        return y, casts
+
+    def _activated(self, last: Value) -> Match | None:
+        y, casts = self._before_casts(last, last)
+        if y.op != "activation":
+            return self._added(last, last)
+        match = self._added(y.operand, last) if self._only_feeds(y.operand, {y.node}) else None
+        return match and match.extended([*casts, y.node], activation=y.node.params["activation"])
+
+    def _added(self, value: Value, last: Value) -> Match | None:
+        y, casts = self._before_casts(value, last)
+        if y.op != "add" or not all(x.is_image for x in y.node.inputs):
+            return self._normalised(value, last)
+        matches = []
+        for main, other in (y.node.inputs, y.node.inputs[::-1]):
+            residual = (
+                other.operand if other.op == "convert_element_type" and other.dtype != last.dtype else other
+            )
+            if main is other or residual.dtype != last.dtype or not self._only_feeds(main, {y.node}):
+                continue
+            if (match := self._normalised(main, last)) and (match.conv or match.measures):
+                matches.append(dataclasses.replace(match.extended([*casts, y.node]), residual=residual))
+        return max(matches, key=lambda match: match.measures, default=None)
+
+    def _sources(self, y: Value, last: Value) -> Iterator[tuple[Value, Path]]:
+        """The images of the chain's type of which y is affine, the nearest first."""
+        source: Value | None = y
+        path: Path = []
+        while source and holds(source.dtype, last.dtype):
+            # XLA never stores a widened copy, and we would.
+            is_widened = source.op == "convert_element_type" and not holds(source.operand.dtype, source.dtype)
+            if source.dtype == last.dtype and not is_widened:
+                yield source, path
+            source, path = parent(source), [source.node, *path]
+
+    def _normalised(self, y: Value, last: Value) -> Match | None:
+        for source, path in reversed(list(self._sources(y, last))):
+            norm = ModelNorm(source, path)
+            nodes = frozenset(norm.image_nodes)
+            inner = (value for node in nodes for value in node.outputs if value.is_image and value is not y)
+            if all(self._only_feeds(value, nodes) for value in inner):
+                return self._convolved(norm, nodes)
+        return None
+
+    def _convolved(self, norm: ModelNorm, nodes: frozenset[Node]) -> Match | None:
+        z = norm.source
+        match = Match(Chain(self.options), z, nodes)
+        if z.op == "conv" and (not nodes or self._only_feeds(z, nodes)):
+            conv = z.node.params["pass_"]
+            match = Match(Chain(conv.options, conv=conv), z.operand, nodes | {z.node}, z.node)
+        steps = [node for node in norm.path if node.op != "convert_element_type"]
+        only_adds = all(node.op == "add" or (node.op == "sub" and node.inputs[0].is_image) for node in steps)
+        if not norm.uses_moments:
+            if not match.conv or norm.per_sample:
+                return None
+            if only_adds:
+                return dataclasses.replace(match, bias=norm if steps else None)
+        if match.chain.options.implementation == "cudnn":
+            return None
+        return dataclasses.replace(match.extended([], norm=norm), norm=norm)
+
+    def _is_worthwhile(self, match: Match, y: Value) -> bool:
+        """XLA adds a bias for nothing in the elementwise work that follows, if that is all that follows."""
+        if match.norm or match.residual or match.chain.activation or match.chain.pool:
+            return True
+
+        def is_fusable(user: Node) -> bool:
+            return user not in self.replaced and (
+                is_elementwise(user) or user.op in ("sum", "reduce_sum", "join")
+            )
+
+        return match.bias is not None and not all(map(is_fusable, self.users[y]))
+
+    def _has_a_cycle(self, match: Match, y: Value) -> bool:
+        """Whether an operand needs one of the chain's own results, as a residual may need the norm's mean."""
+        closures = filter(None, (match.bias, match.norm, match.gate))
+        operands = [
+            *filter(None, [match.residual]),
+            *(value for found in closures for value in found.parameters),
+        ]
+        return not match.nodes.isdisjoint(in_order(value.node for value in operands))

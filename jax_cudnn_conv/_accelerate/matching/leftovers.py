@@ -1,0 +1,62 @@
+"""Labels the norms and pools that stay with XLA, each with the reason, for `explain`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..._base.options import current_options
+from ..._fusion import labels
+from ..graphs.graph import Graph, Node, Value
+
+_MOST_STEPS = 12  # From a sum of squares to the root of a variance.
+
+
+def _sums_squares(node: Node) -> bool:
+    x = node.inputs[0]
+    while x.op in ("convert_element_type", "from_image"):
+        x = x.operand
+    return x.op in ("square", "integer_pow") or (x.op == "mul" and len({v.shape for v in x.node.inputs}) == 1)
+
+
+def _leads_to_a_root(node: Node, users: dict[Value, set[Node]]) -> bool:
+    reached = {node}
+    for _ in range(_MOST_STEPS):
+        values = (value for node in reached for value in node.outputs)
+        reached = {user for value in values for user in users[value] if user.op not in ("chain", "conv")}
+        if any(user.op in ("rsqrt", "sqrt", "pow") for user in reached):
+            return True
+    return False
+
+
+def _reason(node: Node, users: dict[Value, set[Node]]) -> tuple[str, str] | None:
+    is_pool = (
+        node.op in ("reduce_window_max", "reduce_window_sum") and node.inputs[0].op != "broadcast_in_dim"
+    )
+    is_sum = node.op in ("sum", "reduce_sum") and len(node.inputs[0].shape) > 2
+    if not (is_pool or (is_sum and _sums_squares(node) and _leads_to_a_root(node, users))):
+        return None
+    what = "pool" if is_pool else "norm"
+    if current_options().implementation == "cudnn":
+        return what, "implementation='cudnn' fuses convolutions only"
+    if is_pool:
+        return (
+            what,
+            "it dilates or crops, its window has over 256 pixels or spans channels, or it leaves one pixel",
+        )
+    if node.op == "reduce_sum":
+        return what, "its statistics are not over several pixels, as in layer and RMS norm"
+    return what, "its result is wider than its input, or a value inside it has another use"
+
+
+def _labelled(apply: Callable[..., Sequence[Any]], what: str, reason: str) -> Callable[..., Sequence[Any]]:
+    def run(*operands: Any) -> Sequence[Any]:
+        with labels.left_to_xla(what, reason):
+            return apply(*operands)
+
+    return run
+
+
+def label_leftovers(graph: Graph) -> None:
+    users = graph.users()
+    for node in graph.nodes():
+        if found := _reason(node, users):
+            node.apply = _labelled(node.apply, *found)

@@ -1,0 +1,83 @@
+"""Replaces each chain in a graph by one node that runs it."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..._fusion.chain import Chain, Operands
+from ..._fusion.strategies import parts, run_chain
+from ..graphs.graph import Graph, Node, Origin, Value, define
+from .chains import Match, Matcher
+
+
+def _add_node(
+    chain: Chain, operands: Operands, ys: Sequence[Value], moments: list[Value], origin: Origin
+) -> None:
+    """`operands` holds values in place of arrays."""
+    inputs, structure = jax.tree.flatten(operands)
+
+    def apply(*arrays: Array) -> list[Any]:
+        outcome = run_chain(chain, jax.tree.unflatten(structure, map(jnp.asarray, arrays)))
+        return [*outcome.parts, outcome.moments] if moments else [*outcome.parts]
+
+    params = {"chain": chain, "operands": operands}
+    Node("chain", inputs, [*ys, *moments], apply, origin, params)
+
+
+def _replace(match: Match, y: Value) -> None:
+    operands = Operands([match.x], match.conv.inputs[1] if match.conv else None, residual=match.residual)
+    if match.bias:
+        bias = Value(y.shape[-1:], y.dtype)
+        operands = operands._replace(
+            bias=define(bias, "bias", match.bias.parameters, match.bias.as_bias, y.node.origin)
+        )
+    if match.norm:
+        match.norm.claim_sums()
+        operands = operands._replace(norm=match.norm.parameters)
+    if match.gate:
+        match.gate.claim_sums()
+        operands = operands._replace(gate=match.gate.parameters)
+    # The layer's name is that of the convolution, or else of the norm.
+    named = match.conv or (match.norm.path[-1] if match.norm else y.node)
+    origin = dataclasses.replace(named.origin, position=y.node.origin.position)
+    _add_node(
+        match.chain, operands, [y], [match.norm.moments] if match.norm and match.measures else [], origin
+    )
+
+
+def _take_in_what_comes_before(node: Node, users: dict[Value, set[Node]]) -> None:
+    """An upsampling or a concatenation that feeds nothing but this chain or convolution."""
+    if node.op == "conv":
+        conv = node.params["pass_"]
+        chain, operands = Chain(conv.options, conv=conv), Operands(node.inputs[:1], node.inputs[1])  # type: ignore[arg-type]
+    else:
+        chain, operands = node.params["chain"], node.params["operands"]
+    x: Any = operands.x
+    y, *moments = node.outputs
+    if users[x] != {node} or node.inputs.count(x) > 1:
+        return
+    if x.op == "upsample" and chain.conv:
+        chain = dataclasses.replace(chain, upsampling=x.node.params["chain"].upsampling)
+        _add_node(chain, operands._replace(inputs=x.node.inputs), [y], moments, node.origin)
+    elif x.op == "join" and parts.pays_off(chain, operands := operands._replace(inputs=x.node.inputs)):
+        ys = [y]
+        if not chain.conv:  # Its result is in parts too, and a convolution after it may take them so.
+            ys = [Value(part.shape, y.dtype, is_image=True) for part in x.node.inputs]
+            define(y, "join", ys, lambda *arrays: jnp.concatenate(arrays, -1), node.origin)
+        _add_node(chain, operands, ys, moments, node.origin)
+
+
+def replace_chains(graph: Graph) -> None:
+    matcher = Matcher(graph.users())
+    for node in reversed(graph.nodes()):
+        if len(node.outputs) == 1 and (match := matcher.ending_at(node.outputs[0])):
+            matcher.replaced |= match.nodes
+            _replace(match, node.outputs[0])
+    users = graph.users()
+    for node in graph.nodes():
+        if node.op in ("chain", "conv"):
+            _take_in_what_comes_before(node, users)

@@ -1,0 +1,61 @@
+"""Runs a traced program with its chains fused, and those of the programs inside it."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend import core
+from jax.extend.core import primitives
+
+from .._fusion.chain import open_ends
+from .._passes.conv import ROLES
+from .graphs import reading
+from .graphs.activations import find_activations
+from .graphs.channels_last import make_channels_last
+from .graphs.repeats import find_repeats
+from .matching.leftovers import label_leftovers
+from .matching.replacing import replace_chains
+from .nested import HIGHER_ORDER, Retracer, closed
+
+_STEPS = find_activations, find_repeats, make_channels_last, replace_chains, label_leftovers
+
+
+def run_fused(traced: Any, *arrays: Array) -> list[Array]:
+    """`traced` is a closed jaxpr whose convolutions are passes already."""
+    graph, tracers = reading.read(traced, _bind)
+    values = (value for node in graph.nodes() for value in node.outputs)
+    with open_ends(False):
+        if not any(jax.export.is_symbolic_dim(size) for value in values for size in value.shape):
+            for step in _STEPS:
+                step(graph)
+        return graph(*tracers, *arrays)
+
+
+def _may_be_on_images(eqn: core.JaxprEqn) -> bool:
+    return any(getattr(variable.aval, "ndim", 0) > 2 for variable in eqn.outvars)
+
+
+_retracer = Retracer(lambda jaxpr: functools.partial(run_fused, jaxpr), _may_be_on_images)
+
+
+def _saves_products(primitive: Any, *avals: Any, **params: Any) -> bool:
+    """JAX's `dots_saveable`, which keeps the results of lax's convolutions, for ours too."""
+    is_convolution = "pass_" in params and params["pass_"].name in ROLES
+    return is_convolution or jax.checkpoint_policies.dots_saveable(primitive, *avals, **params)
+
+
+def _bind(eqn: core.JaxprEqn, *operands: Any) -> Sequence[Any]:
+    params = eqn.params
+    if eqn.primitive.name == "shard_map":
+        return jax.shard_map(
+            lambda *shards: tuple(run_fused(closed(params["jaxpr"]), *shards)),
+            axis_names=params["newly_manual_axes"],
+            **{name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")},
+        )(*operands)
+    if eqn.primitive not in HIGHER_ORDER:
+        return reading.bind(eqn, *operands)
+    if eqn.primitive is primitives.remat_p and params["policy"] is jax.checkpoint_policies.dots_saveable:
+        params = params | {"policy": _saves_products}
+    return reading.bind(eqn, *operands, **_retracer.params(params))

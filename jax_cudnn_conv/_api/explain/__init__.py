@@ -1,0 +1,84 @@
+"""What would run for each operation of a function, and what was fused."""
+
+import collections
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.extend.core import primitives
+
+from ..._fusion import labels
+from ..._primitive.primitive import pass_p
+from ..._tuning import dispatch
+from .report import Explanation, Row
+from .tracing import trace_without_effect
+
+_TRANSFORMATION = re.compile(r"\w+\(|\)")
+_NOT_WRAPPED = "it is outside accelerate and fuse"
+
+
+def _equations(jaxpr: core.Jaxpr, outer: str = "") -> Iterator[tuple[core.JaxprEqn, str]]:
+    """Each with its whole name stack."""
+    for equation in jaxpr.eqns:
+        scope = f"{outer}/{equation.source_info.name_stack}"
+        yield equation, scope
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from _equations(inner, scope)
+
+
+def _shard(variable: Any) -> jax.ShapeDtypeStruct:
+    aval = variable.aval
+    shape = aval.sharding.shard_shape(aval.shape) if aval.sharding.mesh.explicit_axes else aval.shape
+    return jax.ShapeDtypeStruct(shape, aval.dtype)
+
+
+def _row(equation: core.JaxprEqn, scope: str) -> Row:
+    pass_, operands = equation.params["pass_"], [_shard(variable) for variable in equation.invars]
+    decision = dispatch.decide(pass_, dispatch.default_platform(), *operands)
+    result = pass_.results(*operands)[0]
+    shapes = (
+        f"{operands[0].dtype} {' '.join(str(operand.shape) for operand in operands[:2])} -> {result.shape}"
+    )
+    layer = "/".join(filter(None, _TRANSFORMATION.sub("", labels.without_labels(scope)).split("/")))
+    return Row(pass_.name, shapes, decision.route, decision.plan, decision.workspace, decision.reason, layer)
+
+
+def _totals(equations: list[tuple[core.JaxprEqn, str]]) -> tuple[dict[Any, int], dict[Any, int]]:
+    """How many chains were fused with each strategy, and how many layers were left for each reason."""
+    strategies: dict[labels.Label, dict[str, None]] = {}
+    left: set[labels.Label] = set()
+    for number, (equation, scope) in enumerate(equations):
+        found = labels.in_scope(scope)
+        chains = [label for label in found if label.is_fused and label.detail != "open end"]
+        if chains:  # A strategy may hand simpler chains to others.
+            strategies.setdefault(chains[0], {}).update(dict.fromkeys(label.detail for label in chains))
+            continue
+        reasons = [label for label in found if not label.is_fused]
+        # A whole function's label counts only where a convolution in it has stayed alone.
+        left.update(
+            label for label in reasons if label.what != labels.WHOLE_FUNCTION or equation.primitive is pass_p
+        )
+        if equation.primitive is primitives.conv_general_dilated_p and not reasons:
+            left.add(labels.Label(False, "convolution", _NOT_WRAPPED, -number))
+    return (
+        collections.Counter((chain.what, ", ".join(names)) for chain, names in strategies.items()),
+        collections.Counter((label.what, label.detail) for label in sorted(left)),
+    )
+
+
+def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
+    """Says what `fn(*args, **kwargs)` would run on the default device. Print it, or read its attributes.
+
+    It opens with what was fused and what was left to XLA, and then has a row for each pass. A problem that
+    compiling `fn` would tune is tuned now.
+
+    Args:
+        fn: a function or a model. It is traced and not run, and no model's state changes.
+        *args: its arguments. `jax.ShapeDtypeStruct`s can stand for arrays.
+        **kwargs: likewise.
+    """
+    equations = list(_equations(trace_without_effect(fn, args, kwargs)))
+    rows = tuple(_row(equation, scope) for equation, scope in equations if equation.primitive is pass_p)
+    return Explanation(rows, *map(dict, _totals(equations)))
