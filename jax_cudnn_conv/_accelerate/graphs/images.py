@@ -21,6 +21,8 @@ from .windows import RULES
 
 Step = Callable[[Layout], Layout | None]
 
+_ON_PIXELS = ("reduce_sum", "reduce_window_max", "reduce_window_sum", "repeat")
+
 
 def view(node: Node) -> tuple[Step, Step] | None:
     """For a node that only rearranges its operand: its effect on a layout, and the reverse."""
@@ -66,6 +68,16 @@ def _images_of_pass(node: Node) -> list[Value]:
     return [value for value, of in zip([*node.inputs, *node.outputs], axes) if of is Axes.IMAGE]
 
 
+def _earliest_form(value: Value, broadcasts: Broadcasts) -> Value:
+    """Goes back over elementwise work and views, to before a norm has split the channels into groups."""
+    while view(value.node) or is_elementwise(value.node):
+        operands = (x for x in value.node.inputs if x.size == value.size and broadcasts.undone(x) is x)
+        if (earlier := next(operands, None)) is None or len(earlier.shape) < 3:
+            break
+        value = earlier
+    return value
+
+
 def find_layouts(graph: Graph, broadcasts: Broadcasts) -> dict[Value, Layout]:
     nodes, layouts = graph.nodes(), {}
     neighbours: dict[Value, list[tuple[Value, Step]]] = collections.defaultdict(list)
@@ -89,7 +101,6 @@ def find_layouts(graph: Graph, broadcasts: Broadcasts) -> dict[Value, Layout]:
 
     spread([value for node in nodes if node.op == "jcc_pass" for value in _images_of_pass(node)])
     for node in nodes:
-        for value in node.outputs:
-            if value in neighbours or node.op == "input":
-                spread([value])
+        if node.op in _ON_PIXELS and node.inputs[0] not in layouts:
+            spread([_earliest_form(node.inputs[0], broadcasts)])
     return layouts

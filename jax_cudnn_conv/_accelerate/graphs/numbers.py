@@ -28,7 +28,7 @@ def _divide(a: Any, b: Any) -> Any:
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(["convert_element_type", "copy", "pvary", "stop_gradient"], _same),
+    **dict.fromkeys(["convert_element_type", "copy", "pvary", "reshard", "stop_gradient"], _same),
     **{
         name: getattr(np, name)
         for name in ("abs", "add", "exp", "expm1", "floor", "sign", "sqrt", "square", "tanh")

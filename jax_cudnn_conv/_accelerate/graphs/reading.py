@@ -80,6 +80,8 @@ class _Reader:
             operands, names = list(map(value_of, eqn.invars)), outer_names + eqn.source_info.name_stack
             if _is_plain_call(eqn):
                 outputs = self.read(eqn.params["jaxpr"].jaxpr, operands, names)
+            elif eqn.primitive.name == "reshard" and eqn.invars[0].aval == eqn.outvars[0].aval:
+                outputs = operands
             else:
                 outputs = self._node(eqn, operands, names).outputs
             values.update(zip(eqn.outvars, outputs))

@@ -33,7 +33,7 @@ def parent(image: Value) -> Value | None:
         return image.operand if image.operand.is_image and image.operand.dtype in FLOAT_TYPES else None
     if node.op in ("add", "sub", "mul", "div"):
         for x, other in (node.inputs, node.inputs[::-1])[: 1 if node.op == "div" else 2]:
-            if x.is_image and is_per_channel(other):
+            if x.is_image and x.shape == image.shape and is_per_channel(other):
                 return x
     return None
 

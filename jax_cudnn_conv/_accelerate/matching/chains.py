@@ -106,7 +106,7 @@ class Matcher:
 
     def _added(self, value: Value, last: Value) -> Match | None:
         y, casts = self._before_casts(value, last)
-        if y.op != "add" or not all(x.is_image for x in y.node.inputs):
+        if y.op != "add" or not all(x.is_image and x.shape == y.shape for x in y.node.inputs):
             return self._normalised(value, last)
         matches = []
         for main, other in (y.node.inputs, y.node.inputs[::-1]):

@@ -55,7 +55,7 @@ class ModelNorm(Norm):
         squares = [node for node, found in self.sums.items() if not found.is_linear]
         if not squares:
             return "gate" if self.sums else "scale and shift"
-        if not any(node.params["per_sample"] for node in squares):
+        if not any(node.params["per_sample"] for node in squares) or not self._varies:
             return "batch norm"
         has_groups = any(
             node.op == "moments" or node.outputs[0].size < self.moments.size // 3 for node in squares

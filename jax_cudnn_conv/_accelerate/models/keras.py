@@ -107,7 +107,8 @@ def _fuse_call(model: Any, call: Callable[[], Any]) -> Any:
     for variable, value in zip(scope.assigned.values(), values):
         variable.assign(value)
     for layer, own_losses, own_attributes in zip(layers, losses, attributes):
-        layer.add_loss(own_losses)
+        if own_losses:  # A functional model takes none.
+            layer.add_loss(own_losses)
         vars(layer).update(own_attributes)
     return outputs
 

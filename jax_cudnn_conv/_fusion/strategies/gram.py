@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._passes.base import Axes
+from ..._passes.base import Axes, spread
 from ..._passes.conv import ConvPass, Epilogue
 from ..._passes.geometry import Axis, Geometry
 from ..._passes.gram_backward import GramBackward
@@ -26,6 +26,7 @@ from ..differentiation import with_backward
 from ..norms import Coefficients
 
 _TF32_BITS, _BFLOAT16_BITS = 10, 7
+_LARGE_MEAN = 4  # In deviations.
 
 
 def takes(chain: Chain, operands: Operands) -> bool:
@@ -99,12 +100,16 @@ def _forward(chain: Chain, conv: ConvPass, operands: Operands) -> Any:
     assert chain.norm and operands.kernel is not None
     x, kernel, residual = operands.x, operands.kernel, operands.residual
     w, rows = kernel.reshape(kernel.shape[-2:]).astype(jnp.float32), max(1, math.prod(x.shape[:-1]))
-    count, x_mean, _ = run_pass(Statistics(options=chain.options), x)[0]
-    covariance = _outer_sum(conv, x, x) / rows - jnp.outer(x_mean, x_mean)
+    count, x_mean, x_var = run_pass(Statistics(options=chain.options), x)[0]
+    # Subtracting a large mean is exact, since the values lie within a factor of 2 of it. A small one is
+    # harmless, and subtracting it would round.
+    pivot, _ = _in_two_terms(jnp.where(x_mean * x_mean > _LARGE_MEAN**2 * x_var, x_mean, 0), _BFLOAT16_BITS)
+    centred = x - spread(lax.stop_gradient(pivot), x).astype(x.dtype)
+    drift = x_mean - lax.stop_gradient(pivot)
+    covariance = _outer_sum(conv, centred, centred) / rows - jnp.outer(drift, drift)
     covariance_w = _times_kernel(conv, covariance, w)
     mean = (x_mean[:, None] * w).sum(0)
-    # A variance below the rounding error of mean² is noise.
-    var = jnp.maximum((covariance_w * w).sum(0), jnp.finfo(w.dtype).eps * mean * mean)
+    var = jnp.maximum((covariance_w * w).sum(0), 0)
     moments = stack_rows([jnp.broadcast_to(count[0], mean.shape), mean, var])
     coefficients, statistics = chain.norm.linearised(x, moments, operands.norm)
     center, gain, shift = coefficients.rows

@@ -1,0 +1,59 @@
+"""Compares `fuse(f)` with `f`, and says what was fused."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jax_cudnn_conv as jcc
+from support.programs import assert_trees_close, on_cpu, random
+
+X, KERNEL, VECTOR = random(3, 6, 4, 8), random(3, 3, 8, 8) / 8, 1 + random(8) / 4
+
+
+def chains(f, *args):
+    """The links of each chain that `f` runs, sorted."""
+    return sorted(links for (links, _), count in jcc.explain(f, *args).fused.items() for _ in range(count))
+
+
+def results_and_gradients(f):
+    """Every result has a weight of its own in the loss, so the gradient of a statistic counts too."""
+
+    def run(*args):
+        def loss(*args):
+            results = f(*args)
+            weighted = (
+                jnp.sin(leaf.astype("float32") + np.float32(i))
+                for i, leaf in enumerate(jax.tree.leaves(results))
+            )
+            return sum(map(jnp.sum, weighted)), results
+
+        gradients, results = jax.grad(loss, tuple(range(len(args))), has_aux=True)(*args)
+        return results, gradients
+
+    return run
+
+
+def assert_fuses(f, *args, expected=None):
+    """The same results and gradients, and if given, exactly these chains."""
+    if expected is not None:
+        assert chains(jcc.fuse(f), *args) == sorted(expected)
+    assert_trees_close(
+        jax.jit(results_and_gradients(jcc.fuse(f)))(*args), on_cpu(results_and_gradients(f), *args)
+    )
+
+
+def standardise(x, axes=(0, 1, 2)):
+    return (x - x.mean(axes, keepdims=True)) * lax.rsqrt(x.var(axes, keepdims=True) + 1e-3)
+
+
+def in_groups(x, groups=2):
+    return standardise(x.reshape(*x.shape[:-1], groups, -1), (1, 2, 4)).reshape(x.shape)
+
+
+def max_pool(x, size=2, stride=2):
+    return lax.reduce_window(x, -np.inf, lax.max, (1, size, size, 1), (1, stride, stride, 1), "SAME")
+
+
+def upsample(x):
+    return jax.image.resize(x, (len(x), 2 * x.shape[1], 2 * x.shape[2], x.shape[3]), "nearest")
