@@ -8,6 +8,7 @@ import pytest
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ["KERAS_BACKEND"] = "jax"
 jax.config.update("jax_num_cpu_devices", 8)
+pytest.register_assert_rewrite("support")
 
 
 def pytest_addoption(parser):

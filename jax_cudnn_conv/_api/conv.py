@@ -14,7 +14,7 @@ from .._passes.geometry import Geometry
 from .._primitive.primitive import run_pass
 from . import arguments
 from .arguments import ActivationLike, Ints, PaddingLike
-from .conv_arguments import Layout, Window
+from .conv_arguments import Layout, Window, check_size
 
 
 def make_pass(op: str, geometry: Geometry, precision: Any, implementation: str | None = None) -> ConvPass:
@@ -177,6 +177,7 @@ def conv_backward_data(
     layout.check_channels("input_shape", shape[-1], window.input_channels, window.source)
     geometry = window.forward("input_shape", shape[1:-1])
     _check_dy(layout, dy, shape[0], geometry, kernel.shape[-1])
+    check_size(geometry, dy.shape[1:-1], shape[-1])
     pass_ = make_pass("dgrad", geometry, precision, implementation)
     return layout.data_out(run_pass(pass_, *_promoted("dy and kernel", dy, kernel))[0])
 

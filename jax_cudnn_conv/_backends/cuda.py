@@ -51,7 +51,7 @@ def _type_taken(operand: Any) -> Any:
     return accumulator_type(operand.dtype) if len(operand.shape) == 1 else operand.dtype
 
 
-def _call(pass_: Pass, operands: Sequence[Any], configuration: str) -> native.KernelCall:
+def kernel_call(pass_: Pass, operands: Sequence[Any], configuration: str) -> native.KernelCall:
     gpu = hardware.gpu()
     device = {"cores": gpu.cores, "architecture": gpu.architecture} if gpu else _WITHOUT_A_DEVICE
     return native.KernelCall(
@@ -79,10 +79,10 @@ class OwnKernels(Backend):
         return names
 
     def workspace(self, pass_: Pass, operands: Sequence[Any], configuration: str, limit: int) -> int:
-        return _call(pass_, operands, configuration).workspace(limit)
+        return kernel_call(pass_, operands, configuration).workspace(limit)
 
     def runner(self, pass_: Pass, operands: Sequence[Any], configuration: str, workspace: int) -> Runner:
-        call = _call(pass_, operands, configuration)
+        call = kernel_call(pass_, operands, configuration)
 
         def run(*operands: Array) -> list[Array]:
             return call([v.astype(_type_taken(v)) for v in operands], workspace, pass_.overwrites)

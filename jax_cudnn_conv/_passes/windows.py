@@ -36,7 +36,7 @@ def take_rows(data: Array, table: np.ndarray, channels: int) -> Array:
     """Zeros for an index past the last. With `mode="fill"` XLA would work out the mask, and slowly."""
     rows = data.reshape(len(data), -1, channels)
     taken = jnp.take(rows, table.astype(np.int32), axis=1, mode="clip")
-    return jnp.where(table[..., None] < rows.shape[1], taken, 0)
+    return jnp.where(table[None, ..., None] < rows.shape[1], taken, 0)
 
 
 def sum_of_rows(data: Array, table: np.ndarray, channels: int) -> Array:

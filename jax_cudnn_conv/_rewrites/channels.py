@@ -57,7 +57,7 @@ class MergeGroups(Rewrite):
 
     def map_w(self, problem: Problem, w: Array) -> Array:
         member = jnp.arange(problem.channels_out) // problem.group_channels[1] % self.count
-        own = jnp.arange(self.count)[:, None, None] == member
+        own = lax.expand_dims(jnp.arange(self.count)[:, None] == member[None], (*range(w.ndim - 2), -2))
         return jnp.where(own, w[..., None, :, :], 0).reshape(self.inner(problem).shape("w"))
 
 

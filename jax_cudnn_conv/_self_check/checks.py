@@ -61,6 +61,7 @@ def _compare(name: str, got: Any, expected: Any, size: Any) -> None:
 
 _X, _KERNEL, _CHANNELS = (2, 8, 8, 8), (3, 3, 8, 8), (8,)
 _WINDOW: dict[str, Any] = {"padding": 1, "precision": "highest"}
+_POOL: dict[str, Any] = {"window": 3, "strides": 2, "padding": 1}
 CHECKS = {
     "conv": Check(
         partial(jcc.conv, activation="elu", **_WINDOW),
@@ -93,4 +94,11 @@ CHECKS = {
         lambda x, kernel, *vectors: definitions.batch_norm(definitions.conv(x, kernel), *vectors),
         [_X, _KERNEL, _CHANNELS, _CHANNELS],
     ),
+    "group_norm": Check(
+        partial(jcc.group_norm, groups=2),
+        partial(definitions.group_norm, groups=2),
+        [_X, _CHANNELS, _CHANNELS],
+    ),
+    "max_pool": Check(partial(jcc.max_pool, **_POOL), partial(definitions.max_pool, stride=2), [_X]),
+    "avg_pool": Check(partial(jcc.avg_pool, **_POOL), partial(definitions.avg_pool, stride=2), [_X]),
 }

@@ -42,3 +42,15 @@ def _standardised(x: ndarray, axes: tuple[int, ...]) -> ndarray:
 
 def batch_norm(x: ndarray, scale: ndarray, bias: ndarray) -> ndarray:
     return _standardised(x, (0, 1, 2)) * scale + bias
+
+
+def group_norm(x: ndarray, scale: ndarray, bias: ndarray, groups: int) -> ndarray:
+    return _standardised(x.reshape(*x.shape[:-1], groups, -1), (1, 2, 4)).reshape(x.shape) * scale + bias
+
+
+def max_pool(x: ndarray, stride: int) -> ndarray:
+    return _windows(x, stride, -np.inf).max((-2, -1))
+
+
+def avg_pool(x: ndarray, stride: int) -> ndarray:
+    return _windows(x, stride).mean((-2, -1))

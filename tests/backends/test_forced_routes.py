@@ -62,7 +62,7 @@ def test_only_the_passes_that_are_used_are_emitted(problem, route, prefix, trans
         (NORM, "cudnn", (), ["cudnn_norm_forward"]),
         (NORM, "cudnn", ("x",), ["cudnn_norm_backward", "cudnn_norm_forward"]),
         (NORM.but(given=True), "cudnn", (), ["cudnn_norm_inference"]),
-        # The depthwise kernel finds the statistics, and given ones fold into the weights.
+        # The depthwise kernel finds the statistics.
         (ConvNorm(channels=(8, 8), groups=8), "cuda", (), ["depthwise_fprop", "norm_apply"]),
         (
             ConvNorm(channels=(8, 8), groups=8),
@@ -70,12 +70,19 @@ def test_only_the_passes_that_are_used_are_emitted(problem, route, prefix, trans
             ("x", "kernel"),
             ["depthwise_fprop", "depthwise_norm_backward", "norm_apply", "norm_backward_reduce"],
         ),
-        (ConvNorm(given=True, activation="relu"), "cudnn", (), ["cudnn_conv_fprop"]),
         (ConvNorm(), "xla", ("x", "kernel", "scale"), []),
     ],
 )
 def test_calls_of_batch_norm(problem, route, wanted, calls):
     assert call_names(lowered(problem, route, wanted)) == calls
+
+
+@pytest.mark.parametrize(
+    ("groups", "route", "call"), [(1, "cudnn", "cudnn_conv_fprop"), (8, "cuda", "depthwise_fprop")]
+)
+def test_inference_is_one_call(groups, route, call):
+    problem = ConvNorm(channels=(8, 8), groups=groups, given=True, activation="relu", implementation=route)
+    assert call_names(cuda_text(problem.call, problem.arrays())) == [call]
 
 
 # The table of routes against features: for each route that lacks one, what its error must say.

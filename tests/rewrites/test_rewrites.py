@@ -13,7 +13,7 @@ from jax_cudnn_conv._passes.activations import Activation
 from jax_cudnn_conv._passes.conv import Epilogue
 from jax_cudnn_conv._rewrites.channels import MergeGroups, RepeatChannels
 from jax_cudnn_conv._rewrites.pixel_blocks import PixelBlocks
-from jax_cudnn_conv._rewrites.unfold import Unfold
+from jax_cudnn_conv._rewrites.table import REWRITES
 from jax_cudnn_conv._tuning import forms
 from jax_cudnn_conv._tuning.plan import Plan
 
@@ -32,20 +32,38 @@ SHAPES = {
 def assert_plans_match(problem, plans):
     operands = random_operands(problem)
     runners = [plan.runner(problem) for plan in plans]
-    (want,), results = jax.jit(lambda *a: (problem.pass_.twin(*a), [run(*a) for run in runners]))(*operands)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        (want,), results = jax.jit(lambda *a: (problem.pass_.twin(*a), [run(*a) for run in runners]))(
+            *operands
+        )
     for plan, (got,) in zip(plans, results):
         np.testing.assert_allclose(got, want, rtol=1e-11, atol=1e-11, err_msg=str(plan))
+
+
+def sampled_forms(problem):
+    """The likeliest and the least likely form of each sequence of rewrites."""
+    by_kind = {}
+    for form in forms.ranked(problem) + forms.further(problem) + forms.last_resorts(problem):
+        by_kind.setdefault(tuple(map(type, form)), []).append(form)
+    return list(dict.fromkeys(form for kind, of in by_kind.items() if kind for form in (of[0], of[-1])))
+
+
+def test_the_shapes_reach_every_rewrite():
+    problems = (make_problem("dgrad", dtype="float64", **shape) for shape in SHAPES.values())
+    reached = {type(rewrite) for problem in problems for form in sampled_forms(problem) for rewrite in form}
+    # Only our depthwise kernels repeat channels. That has a test of its own below.
+    assert reached | {RepeatChannels} == set(REWRITES.values())
 
 
 @pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad"])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_forms_are_exact(x64, shape, op):
     problem = make_problem(op, dtype="float64", **SHAPES[shape])
-    plans = [Plan("xla", form) for form in forms.ranked(problem) + forms.last_resorts(problem) if form]
+    plans = [Plan("xla", form) for form in sampled_forms(problem)]
     assert plans
     assert [Plan.from_json(json.loads(json.dumps(plan.to_json()))) for plan in plans] == plans
     with jax.default_device(jax.devices("cpu")[0]):
-        assert_plans_match(problem, plans[:: 1 + len(plans) // 6])
+        assert_plans_match(problem, plans)
 
 
 @pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad"])
@@ -56,21 +74,15 @@ def test_patches_and_channel_multiplier(x64, op):
     assert_plans_match(multiplier, [Plan("xla", (RepeatChannels(),))])
 
 
-@pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad"])
-@pytest.mark.parametrize("shape", [name for name in SHAPES if name != "grouped"])
-def test_unfolding_is_exact(x64, shape, op):
-    plan = Plan("xla", (Unfold(),))
-    assert Plan.from_json(json.loads(json.dumps(plan.to_json()))) == plan
-    assert_plans_match(make_problem(op, dtype="float64", **SHAPES[shape]), [plan])
-
-
 @pytest.mark.parametrize("shape", ["stem", "dilated", "cropped", "wide padding", "patches"])
 def test_each_taps_product_shifts_into_place(x64, shape):
     problem = make_problem("fprop", dtype="float64", **SHAPES[shape] | {"stride": 1})
     x, w = random_operands(problem)
     products = x.reshape(-1, x.shape[-1]) @ w.reshape(-1, *w.shape[-2:])
     assert products.shape == taps.TapProducts().buffers(problem)[0].shape
-    np.testing.assert_allclose(taps.shifted_sum(problem, products), problem.pass_.twin(x, w)[0], atol=1e-11)
+    with jax.numpy_rank_promotion("raise"):
+        y = taps.shifted_sum(problem, products)
+    np.testing.assert_allclose(y, problem.pass_.twin(x, w)[0], atol=1e-11)
 
 
 def test_pixel_blocks_take_an_epilogue_along(x64):

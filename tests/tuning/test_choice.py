@@ -7,14 +7,11 @@ import logging
 import re
 
 import jax
-import numpy as np
 import pytest
 from support.machine import FLOAT32, H100
 from support.planning import make_problem
 
 import jax_cudnn_conv as jcc
-from jax_cudnn_conv._backends import hardware, native
-from jax_cudnn_conv._backends.cudnn import errata
 from jax_cudnn_conv._passes.activations import Activation
 from jax_cudnn_conv._passes.conv import Epilogue
 from jax_cudnn_conv._rewrites.pixel_blocks import PixelBlocks
@@ -63,7 +60,9 @@ def test_a_kernel_larger_than_the_data_is_tried_unfolded(machine):
     machine.seconds = lambda plan: 1e-5 if plan.backend == "cudnn_matmul" else 1e-4
     shape = {"op": "dgrad", "size": (7, 7), "kernel": 3, "channels": (128, 128)}
     assert machine.choose(shape, batch=1).plan.form == (Unfold(),)
-    assert machine.choose(shape, batch=256).plan.backend == "cudnn"
+    machine.seconds = lambda plan: 1e-5
+    machine.choose(shape, batch=256)
+    assert {plan.backend for plan in machine.timed} == {"cudnn"}
 
 
 def test_such_an_fprop_is_tried_tap_by_tap_within_the_workspace_limit(machine):
@@ -71,7 +70,8 @@ def test_such_an_fprop_is_tried_tap_by_tap_within_the_workspace_limit(machine):
     shape = {"op": "fprop", "size": (7, 7), "kernel": 3, "channels": (256, 256), "batch": 1}
     assert machine.choose(shape).plan.backend == "cudnn_taps"
     assert machine.choose(shape).reason == "timed, from the cache"
-    assert machine.choose(shape, workspace_limit_mb=0.1).plan.backend == "cudnn"
+    machine.choose(shape, workspace_limit_mb=0.1)
+    assert "cudnn_taps" not in {plan.backend for plan in machine.timed}
 
 
 def test_rewrites_are_candidates(machine):
@@ -90,7 +90,7 @@ def test_a_large_stride_is_tried_as_space_to_depth_though_the_model_prefers_none
 @pytest.mark.parametrize(("kernel", "engines"), [(11, {"eng2", "eng4"}), (12, {"eng4"})])
 def test_a_large_kernel_is_never_timed_on_engines_that_compile(machine, kernel, engines):
     machine.engines = {name: machine.engines[name] for name in ("eng2", "eng4")}
-    machine.compiled_at_runtime = {"eng2"}
+    machine.engines["eng4"], machine.compiled_at_runtime = (0, 9e-4, "tensor_core"), {"eng2"}
     machine.choose(kernel=kernel, batch=2, search="exhaustive", implementation="cudnn")
     assert {plan.configuration for plan in machine.timed} == engines
 
@@ -108,8 +108,8 @@ def test_no_plan_exceeds_the_workspace_limit(machine, search, limit, engine):
 
 
 def test_no_timing_and_no_cache_decides_a_deterministic_plan(machine):
-    machine.seconds = lambda plan: 1e-5 if plan.configuration == "eng4" else 1e-3
-    assert machine.choose().plan.configuration == "eng4"
+    machine.seconds = lambda plan: 1e-5 if plan.configuration == "eng1_k2=0" else 1e-3
+    assert machine.choose().plan.configuration == "eng1_k2=0"
     assert machine.choose(deterministic=True).plan.configuration == "eng2"
     assert not machine.timed
 
@@ -250,33 +250,3 @@ def test_readers_never_see_half_an_entry(machine, caplog):
         assert set(pool.map(write_then_read, plans)) <= set(plans)
     assert len(list(machine.folder.iterdir())) == 1
     assert not caplog.records
-
-
-def test_errata_are_scoped_by_version_and_architecture():
-    def ruled_out(problem, **gpu):
-        return errata.ruled_out(problem, dataclasses.replace(H100, **gpu))
-
-    forward, volume = make_problem("fprop", (8, 8), 3), make_problem("dgrad", (8, 8, 8), 3, dtype="float32")
-    assert ruled_out(forward)[1] == ruled_out(forward, cudnn=92301)[1] == []
-    assert ruled_out(forward, architecture=120)[1] == [58, 63]
-    assert ruled_out(forward, architecture=86, cudnn=92301)[1] == [5]
-    assert "tensor_core" in ruled_out(volume, cudnn=91200)[0]
-    assert "tensor_core" not in ruled_out(volume)[0]
-    large = make_problem("fprop", (124, 1282, 722), 3, channels=(16, 16), batch=1)
-    assert ruled_out(large)[1] == []
-    with pytest.raises(jcc.UnsupportedError, match=r"9\.14\.0 gives wrong results.*https://"):
-        ruled_out(large, cudnn=91400)
-
-
-@pytest.mark.parametrize("versions", [(91900, 12090, 90), (91002, 13000, 90), (91900, 13000, 70)])
-def test_an_unsupported_installation_gets_one_clear_message(versions):
-    with pytest.raises(jcc.UnsupportedError, match=r"needs CUDA 13, cuDNN 9\.12\.0.*jax\[cuda13\]"):
-        hardware.check_versions(*versions)
-
-
-def test_a_missing_extension_on_a_gpu_is_loud(monkeypatch):
-    monkeypatch.setattr(native, "_extension", ImportError("no module named _ext"))
-    monkeypatch.setattr(hardware, "cuda_device", object)
-    traced = jax.jit(jcc.conv).trace(np.ones((1, 9, 8), np.float32), np.ones((2, 8, 8), np.float32))
-    with pytest.raises(jcc.UnsupportedError, match=r"no compiled extension.*checkout hides"):
-        traced.lower(lowering_platforms=("cuda",))

@@ -32,8 +32,9 @@ def _nnx_variables_kept(written: list[Any], outer: jax.core.Trace) -> Iterator[N
     if not (nnx := sys.modules.get("flax.nnx")):
         yield
         return
-    kinds = (nnx.Variable, nnx.Pytree)
-    found = [item for item in gc.get_objects() if not set(kinds).isdisjoint(type(item).__mro__)]
+    everything = gc.get_objects()
+    kinds = {kind for kind in set(map(type, everything)) if {nnx.Variable, nnx.Pytree} & {*kind.__mro__}}
+    found = [item for item in everything if type(item) in kinds]
     values = [(item, item.get_raw_value()) for item in found if isinstance(item, nnx.Variable)]
     attributes = [(item, dict(vars(item))) for item in found if not isinstance(item, nnx.Variable)]
     # NNX lets a module change only under the trace that made it.

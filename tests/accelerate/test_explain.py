@@ -1,0 +1,107 @@
+"""What `explain` says of whole models, and that it changes none."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from support.programs import random
+
+import jax_cudnn_conv as jcc
+
+X = random(2, 8, 8, 4)
+
+
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        for name in ("first", "second"):
+            x = nn.relu(nn.BatchNorm(False)(nn.Conv(4, (3, 3), name=name)(x)))
+        return nn.LayerNorm()(x)
+
+
+def step_of(model):
+    return jax.grad(lambda variables: model.apply(variables, X, mutable=True)[0].sum())
+
+
+VARIABLES = jax.eval_shape(Block().init, jax.random.key(0), X)
+
+
+def test_it_opens_with_totals_and_names_the_layers():
+    explanation = jcc.explain(step_of(jcc.accelerate(Block())), VARIABLES)
+    assert explanation.fused == {("conv, batch norm, relu", "norm passes"): 2}
+    assert [(kind, "layer and RMS" in reason) for kind, reason in explanation.left] == [("norm", True)]
+    assert [row.layer.split("/")[-1] for row in explanation.rows if row.operation == "fprop"] == [
+        "first",
+        "second",
+    ]
+    assert str(explanation).splitlines()[:2] == [
+        "Fused, and by which strategy:",
+        "  2 x  conv, batch norm, relu  norm passes",
+    ]
+
+
+def test_a_plain_model_has_its_convolutions_counted():
+    explanation = jcc.explain(step_of(Block()), VARIABLES)
+    assert not explanation.rows
+    assert list(explanation.left) == [("convolution", "it is outside accelerate and fuse")]
+
+
+def test_a_wrapped_step_is_told_to_wrap_the_model():
+    explanation = jcc.explain(jcc.accelerate(step_of(Block())), VARIABLES)
+    assert not explanation.fused
+    assert "model" in str(explanation).splitlines()[1]
+    assert "all but convolutions" not in str(
+        jcc.explain(jcc.accelerate(step_of(jcc.accelerate(Block()))), VARIABLES)
+    )
+
+
+def nnx_model():
+    rngs = nnx.Rngs(0)
+    layers = nnx.Conv(4, 4, (3, 3), rngs=rngs), nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+    return jcc.accelerate(nnx.Sequential(*layers))
+
+
+def values_of(*modules):
+    state = nnx.state(modules)
+    return [
+        np.array(jax.random.key_data(leaf) if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf)
+        for leaf in jax.tree.leaves(state)
+    ]
+
+
+@pytest.mark.parametrize("as_argument", [False, True])
+def test_an_nnx_model_in_training_mode_is_left_unchanged(as_argument):
+    model = nnx_model()
+    before = values_of(model)
+    call = (lambda model, x: model(x), model, X) if as_argument else (model, X)
+    assert [row.operation for row in jcc.explain(*call).rows] == ["fprop", "norm_apply"]
+    np.testing.assert_equal(values_of(model), before)
+    assert model(X).shape == X.shape
+
+
+@pytest.mark.parametrize("jit", [lambda f: f, nnx.jit], ids=["plain", "jit"])
+def test_passes_that_only_update_the_optimiser_count(jit):
+    model = nnx_model()
+    optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
+
+    @jit
+    def step(model, optimizer, x):
+        loss, gradients = nnx.value_and_grad(lambda model: (model(x) ** 3).sum())(model)
+        optimizer.update(model, gradients)
+        return loss
+
+    before = values_of(model, optimizer)
+    assert "wgrad" in [row.operation for row in jcc.explain(step, model, optimizer, X).rows]
+    np.testing.assert_equal(values_of(model, optimizer), before)
+
+
+def test_a_keras_model_in_training_mode_is_left_unchanged():
+    keras = pytest.importorskip("keras")
+    layers = keras.Input(X.shape[1:]), keras.layers.Conv2D(4, 3), keras.layers.BatchNormalization()
+    model = jcc.accelerate(keras.Sequential(list(layers)))
+    before = model.get_weights()
+    assert [links for links, _ in jcc.explain(model, X, training=True).fused] == ["conv, batch norm"]
+    np.testing.assert_equal(model.get_weights(), before)

@@ -1,0 +1,125 @@
+"""Each of our kernels takes its pass's operands and no others, and on a GPU gives its twin's results."""
+
+import dataclasses
+import itertools
+
+import jax
+import numpy as np
+import pytest
+from support.machine import H100
+from support.passes import examples
+from support.planning import make_problem
+from support.programs import call_names
+
+from jax_cudnn_conv._backends import cuda, hardware, native
+from jax_cudnn_conv._backends.table import BACKENDS
+from jax_cudnn_conv._passes.activations import NAMES, Activation
+from jax_cudnn_conv._passes.conv import Epilogue
+from jax_cudnn_conv._passes.whole_norm import WholeBackward, WholeForward, WholeInference
+
+KERNELS, LIMIT = BACKENDS["cuda"], 2**30
+EXAMPLES = list(examples())
+OF_TRIALS = {"clock", "digest", "longest_pause", "noise"}
+
+
+@pytest.fixture
+def h100(monkeypatch):
+    monkeypatch.setattr(hardware, "gpu", lambda: H100)
+
+
+def lowered(backend, pass_, types, configuration):
+    run = backend.runner(pass_, types, configuration, 0)
+    with jax.enable_x64():
+        return jax.jit(run).trace(*types).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_the_examples_reach_every_kernel_and_its_handler(h100):
+    reached = {}
+    for pass_, types in EXAMPLES:
+        for configuration in KERNELS.configurations(pass_, types):
+            reached[cuda.kernel_call(pass_, types, configuration).kernel, configuration] = pass_, types
+    kernels = native.extension().kernels()
+    assert {(name, c) for name in kernels.keys() - OF_TRIALS for c in kernels[name]} == reached.keys()
+    for (name, configuration), example in reached.items():
+        assert call_names(lowered(KERNELS, *example, configuration)) == [name]
+        assert f"jcc_{name}" in native.extension().handlers()
+
+
+def test_both_sides_know_the_same_activations():
+    assert set(native.extension().activations()) == set(NAMES)
+
+
+def damaged(arrays):
+    """With one array too long, and with one too many."""
+    for name, array in arrays.items():
+        yield arrays | {name: jax.ShapeDtypeStruct((array.shape[0] + 1, *array.shape[1:]), array.dtype)}
+    yield arrays | {"stranger": jax.ShapeDtypeStruct((1,), np.float32)}
+
+
+def test_a_call_with_a_wrong_array_is_refused(h100):
+    for pass_, types in EXAMPLES:
+        call = cuda.kernel_call(pass_, types, KERNELS.configurations(pass_, types)[0])
+        calls = [dataclasses.replace(call, results=results) for results in damaged(call.results)]
+        # Sums have no batch, so an image alone may have any.
+        if len(types) > 1:
+            calls += [dataclasses.replace(call, operands=operands) for operands in damaged(call.operands)]
+        for wrong in calls:
+            with pytest.raises(RuntimeError, match=r"must be|takes no stranger"):
+                wrong.workspace(LIMIT)
+
+
+def cudnn_calls():
+    epilogue = Epilogue(bias=True, residual=True, scale=True, activation=Activation("relu"))
+    for op, kernel in itertools.product(["fprop", "dgrad", "wgrad"], [1, 3]):
+        yield make_problem(op, (5, 6), kernel, wide=op == "wgrad" and kernel == 1)
+    yield make_problem("fprop", (7,), 3, epilogue=epilogue)
+    yield make_problem("fprop", (4, 5, 6), 3, epilogue=Epilogue(moments=True))
+
+
+def assert_graph_fits(backend, pass_, types, monkeypatch):
+    """The graph's tensors are the call's operands and results, byte for byte."""
+    calls, call = [], native.call
+
+    def record(target, results, operands, attributes, *args, **kwargs):
+        calls.append((target, [*operands, *results], attributes["graph"]))
+        return call(target, results, operands, attributes, *args, **kwargs)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(native, "call", record)
+        patch.setattr(hardware, "cuda_devices", list)
+        lowered(backend, pass_, types, "")
+    ((target, arrays, graph),) = calls
+    assert native.extension().tensor_bytes(graph) == [np.prod(a.shape) * a.dtype.itemsize for a in arrays]
+    return f"jcc_{target}"
+
+
+def test_every_cudnn_graph_has_a_handler_and_the_size_of_its_arrays(monkeypatch):
+    image, vector = jax.ShapeDtypeStruct((2, 3, 4, 8), np.float16), jax.ShapeDtypeStruct((8,), np.float32)
+    options = EXAMPLES[0].pass_.options
+    forward = WholeForward(eps=1e-5, activation=Activation("relu"), residual=True, options=options)
+    calls = [(problem.pass_, problem.operands) for problem in cudnn_calls()] + [
+        (forward, [image, vector, vector, image]),
+        (WholeInference(options=options), [image, *[vector] * 4]),
+        (WholeBackward(options=options), [image, image, *[vector] * 3]),
+    ]
+    backends = [backend for backend in BACKENDS.values() if backend.route == "cudnn"]
+    pairs = [(backend, call) for backend in backends for call in calls if backend.applies(*call)]
+    assert {backend for backend, _ in pairs} == set(backends)
+    targets = {assert_graph_fits(backend, *call, monkeypatch) for backend, call in pairs}
+    assert targets | {"jcc_cudnn_trial"} == {t for t in native.extension().handlers() if "cudnn" in t}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda e: f"{e.pass_.name}-{e.types[0].dtype}")
+def test_a_kernel_gives_its_twins_results(example, x64):
+    pass_, types = example
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.device_get(jax.jit(pass_.cpu_twin)(*example.operands()))
+    for configuration in KERNELS.configurations(pass_, types):
+        workspace = KERNELS.workspace(pass_, types, configuration, LIMIT)
+        results = jax.jit(KERNELS.runner(pass_, types, configuration, workspace))(*example.operands())
+        for got, want in zip(results, expected, strict=True):
+            tolerance = {1: 0, 2: 2**-7, 4: 2**-16, 8: 2**-40}[want.dtype.itemsize]
+            got, want = np.asarray(got, np.float64), want.astype(np.float64)
+            bound = tolerance * np.sqrt(np.mean(np.square(want)))
+            np.testing.assert_allclose(got, want, rtol=tolerance, atol=bound, err_msg=configuration)

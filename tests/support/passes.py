@@ -1,0 +1,119 @@
+"""Examples of every pass that our kernels run, each with its operands."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_cudnn_conv._base.options import Options
+from jax_cudnn_conv._passes.activations import NAMES, Activation
+from jax_cudnn_conv._passes.base import Pass, accumulator_type
+from jax_cudnn_conv._passes.conv import ConvPass, Epilogue
+from jax_cudnn_conv._passes.depthwise_backward import DepthwiseBackward
+from jax_cudnn_conv._passes.gate import GateBackwardReduce, Squeeze
+from jax_cudnn_conv._passes.geometry import Axis, Geometry
+from jax_cudnn_conv._passes.gram_backward import GramBackward
+from jax_cudnn_conv._passes.norm import Apply, BackwardApply, BackwardReduce, Statistics
+from jax_cudnn_conv._passes.pool import MaxPool, SumPool
+
+OPTIONS = Options()
+
+
+class Example(NamedTuple):
+    pass_: Pass
+    types: list
+
+    def operands(self):
+        """Floats are multiples of a quarter. Sums of them are exact, so both sides see the same kinks."""
+        rng = np.random.default_rng(0)
+        return [
+            (rng.integers(-6, 7, of.shape) / 4).astype(of.dtype)
+            if jnp.issubdtype(of.dtype, jnp.floating)
+            else rng.integers(0, 4, of.shape).astype(of.dtype)
+            for of in self.types
+        ]
+
+
+def _example(kind, arrays, **fields):
+    pass_ = kind(**fields, options=OPTIONS)
+    return Example(pass_, [jax.ShapeDtypeStruct(*arrays[name]) for name in pass_.operands()])
+
+
+def _norm_arrays(shape, dtype, per_sample, gate_rows):
+    wide, samples = accumulator_type(dtype), (shape[0], shape[-1])
+    vector = samples if per_sample else shape[-1:]
+    return dict.fromkeys(["x", "dy", "residual"], (shape, dtype)) | {
+        "vectors": ((3, *vector), wide),
+        "correction": ((2, *vector), wide),
+        "gate": ((gate_rows, *samples), wide),
+        "mask": ((*shape[:-1], 1), bool),
+    }
+
+
+def _norms(shape, dtype, per_sample, activation):
+    forwards, backwards = (_norm_arrays(shape, dtype, per_sample, rows) for rows in (1, 2))
+    shared = {"per_sample": per_sample, "activation": activation}
+    yield _example(Statistics, forwards, per_sample=per_sample, masked=not per_sample)
+    yield _example(Apply, forwards, residual=per_sample, gated=not per_sample, **shared)
+    yield _example(BackwardReduce, backwards, residual=per_sample, gives_gradient=per_sample, **shared)
+    yield _example(BackwardApply, backwards, masked=not per_sample, gated=True, **shared)
+    yield _example(Squeeze, forwards, **shared)
+    yield _example(GateBackwardReduce, backwards, **shared)
+
+
+def _pools(shape, dtype, per_sample, activation):
+    geometry = Geometry.of([Axis(size, 3, 2, 1, 1) for size in shape[1:-1]])
+    pooled = (shape[0], *geometry.output_size, shape[-1])
+    arrays = _norm_arrays(shape, dtype, per_sample, 1) | {"dy": (pooled, dtype), "winners": (pooled, "uint8")}
+    yield _example(MaxPool, arrays, geometry=geometry)
+    if activation.name in ("relu", "relu6"):  # The others round differently, and so break ties differently.
+        fields = {"normalises": True, "per_sample": per_sample, "activation": activation}
+        yield _example(MaxPool, arrays, geometry=geometry, **fields)
+    yield _example(lambda options: MaxPool(geometry=geometry, options=options).backward(), arrays)
+    for transposed in (False, True):
+        fields = {"scale": 0.5, "divides_by_count": per_sample, "transposed": transposed}
+        yield _example(SumPool, arrays, geometry=geometry, **fields)
+
+
+def _depthwise(shape, dtype, stride, activation):
+    channels = shape[-1]
+    geometry = Geometry.of([Axis(size, 3, stride, 1, 1) for size in shape[1:-1]], channels)
+    result = (shape[0], *geometry.output_size, channels)
+    arrays = _norm_arrays(result, dtype, False, 2) | {
+        "x": (shape, dtype),
+        "y": (result, dtype),
+        "w": ((3, 3, 1, channels), dtype),
+        "scale": ((channels,), "float32"),
+        "bias": ((channels,), dtype),
+    }
+    folded = Epilogue(bias=True, scale=True, activation=activation)
+    for op, epilogue in (
+        ("fprop", folded),
+        ("fprop", Epilogue(moments=True)),
+        ("dgrad", folded),
+        ("wgrad", None),
+    ):
+        yield _example(ConvPass, arrays, op=op, geometry=geometry, epilogue=epilogue or Epilogue())
+    conv = ConvPass(op="fprop", geometry=geometry, options=OPTIONS)
+    yield _example(DepthwiseBackward, arrays, conv=conv, activation=activation, gated=stride == 1)
+
+
+def _gram(pixels, ins, outs):
+    shapes = {"g": (2, pixels, outs), "x": (2, pixels, ins), "matrix": (outs + 2 * ins, ins)}
+    arrays = {name: (shape, jnp.bfloat16) for name, shape in shapes.items()}
+    return _example(GramBackward, arrays | {"shift": ((ins,), "float32")})
+
+
+def examples():
+    """Shapes, types and activations take turns, so that each meets several of the others."""
+    shapes = [(3, 9, 7, 16), (2, 33, 3), (5, 4, 5, 6, 36), (2, 19, 23, 264), (70, 7, 7, 20)]
+    dtypes = [jnp.bfloat16, np.float32, np.float16, np.float64]
+    for turn, name in enumerate(NAMES):
+        shape, dtype, activation = shapes[turn % 5], dtypes[turn % 4], Activation(name, 0.5)
+        yield from _norms(shape, dtype, turn % 3 == 1, activation)
+        if turn < len(shapes):
+            yield from _pools(shape, dtype, turn % 3 == 1, activation)
+        if len(shape) == 4:
+            yield from _depthwise(shape, dtypes[turn % 3], 1 + turn % 2, activation)
+    yield from (_gram(*sizes) for sizes in [(100, 16, 96), (257, 64, 256), (99, 136, 280)])

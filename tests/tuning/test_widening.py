@@ -1,0 +1,110 @@
+"""The search looks further when its winner is far from the estimate, and knows when an entry is out of date."""
+
+import dataclasses
+import json
+import os
+import time
+
+import pytest
+from support.machine import FLOAT32, H100
+from support.planning import make_problem
+
+from jax_cudnn_conv._rewrites.space import AsColumn, PhasesToBatch
+from jax_cudnn_conv._tuning import cost
+from jax_cudnn_conv._tuning.plan import Plan
+
+VOCODER = {
+    "op": "fprop",
+    "size": (512,),
+    "kernel": 7,
+    "dilation": 5,
+    "padding": (15, 15),
+    "channels": (256, 256),
+    "batch": 32,
+}
+GOOD, CLIFF = cost.estimate(make_problem(**VOCODER)), 0.03
+
+
+def test_a_good_winner_ends_the_search(machine):
+    machine.compiled_at_runtime = {"eng1_k2=0"}
+    machine.seconds = lambda plan: GOOD
+    machine.choose(VOCODER)
+    assert {plan.configuration for plan in machine.timed} == {"eng2"}
+    assert all(AsColumn() not in plan.form for plan in machine.timed)
+
+
+@pytest.mark.parametrize(
+    "is_fast",
+    [
+        lambda plan: plan.configuration == "eng1_k2=0",
+        lambda plan: AsColumn() in plan.form,
+        lambda plan: PhasesToBatch() in plan.form,
+        lambda plan: plan.backend == "cudnn_matmul",
+        lambda plan: plan.backend == "xla",
+    ],
+    ids=["compiled at run time", "other axis", "dilation in the batch", "matrix product", "xla"],
+)
+def test_a_bad_winner_widens_it(machine, is_fast):
+    machine.compiled_at_runtime = {"eng1_k2=0"}
+    machine.seconds = lambda plan: GOOD if is_fast(plan) else CLIFF
+    assert is_fast(machine.choose(VOCODER).plan)
+    assert machine.choose(VOCODER).reason == "timed, from the cache"
+
+
+def test_the_rules_avoid_a_form_without_tensor_cores(machine):
+    machine.takes = lambda graph, engine: engine != "eng2" or "1 5" not in graph.splitlines()[-1]
+    assert machine.choose(VOCODER, search="heuristic").plan.form == (PhasesToBatch(),)
+
+
+def test_the_plain_form_is_timed_however_bad_its_estimate(machine):
+    machine.seconds = lambda plan: 1e-4 if plan.form else 1e-6
+    stem = {"op": "fprop", "size": (224, 224), "kernel": 7, "channels": (1, 3), "batch": 64}
+    assert machine.choose(stem).plan.form == ()
+
+
+def test_a_disturbed_timing_is_repeated_later_on_a_quiet_gpu(machine):
+    machine.is_shared = True
+    machine.choose()
+    machine.is_shared = False
+    assert machine.choose().reason == "timed, from the cache"
+
+    (path,) = machine.folder.iterdir()
+    os.utime(path, (time.time() - 3600,) * 2)
+    machine.is_shared = True
+    assert machine.choose().reason == "timed, from the cache"
+    machine.is_shared = False
+    assert machine.choose().reason == "timed"
+    os.utime(path, (time.time() - 3600,) * 2)
+    assert machine.choose().reason == "timed, from the cache"
+
+
+def test_a_candidate_that_an_entry_never_met_gets_its_turn(machine, caplog):
+    machine.choose()
+    (path,) = machine.folder.iterdir()
+    entry = json.loads(path.read_text())
+    path.write_text(json.dumps(entry | {"beaten": entry["beaten"][1:]}))
+    assert machine.choose().reason == "timed"
+    assert not caplog.records
+
+
+def test_a_cliff_in_an_entry_of_format_1_is_searched_again(machine, caplog):
+    machine.seconds = lambda plan: GOOD
+    machine.choose(VOCODER)
+    (path,) = machine.folder.iterdir()
+    plan = Plan("cudnn", configuration="eng4").to_json()
+    entry = {"format": 1, "key": json.loads(path.read_text())["key"], "plan": plan, "microseconds": 30700}
+    path.write_text(json.dumps(entry))
+    machine.seconds = lambda plan: CLIFF if plan.configuration == "eng4" else GOOD
+    assert machine.choose(VOCODER).plan.configuration != "eng4"
+    assert not caplog.records
+
+
+def test_an_entry_of_format_1_cannot_bring_back_a_faulty_engine(machine):
+    volume = FLOAT32 | {"op": "dgrad", "size": (32, 32, 32), "batch": 2, "stride": 2}
+    machine.gpu, machine.engines["eng23"] = dataclasses.replace(H100, cudnn=92000), (0, 1e-6, "tensor_core")
+    machine.choose(volume)
+    (path,) = machine.folder.iterdir()
+    plan = Plan("cudnn", configuration="eng23").to_json()
+    entry = {"format": 1, "key": json.loads(path.read_text())["key"], "plan": plan, "microseconds": 1}
+    path.write_text(json.dumps(entry))
+    assert machine.choose(volume).plan.configuration == "eng2"
