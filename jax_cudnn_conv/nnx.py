@@ -3,7 +3,7 @@
 Every name that is not listed here is Flax's own.
 """
 
-from typing import Any
+import typing as _typing  # Any public name here would hide Flax's, as `Any` does.
 
 from ._flax.nnx import BatchNorm, Conv, ConvBatchNorm, ConvTranspose, GroupNorm, InstanceNorm
 from ._flax.nnx import nnx as _stock
@@ -21,7 +21,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> _typing.Any:
     if name.startswith("_"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(_stock, name)

@@ -13,8 +13,9 @@ def operations(f, *args):
 
 
 def is_fused(f, *args):
-    """Whether a norm of `f` runs as this package's passes. Rerouting alone gives only convolutions."""
-    return any(name.startswith(("norm_", "max_pool")) for name in operations(f, *args))
+    """Whether a norm or a pool of `f` is part of a chain. Rerouting alone makes none."""
+    links = {link for chain, _ in jcc.explain(f, *args).fused for link in chain.split(", ")}
+    return any(link.endswith(("norm", "scale and shift", "pool")) for link in links)
 
 
 def filled(shapes):
