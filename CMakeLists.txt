@@ -27,12 +27,22 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
 endif()
 enable_language(CUDA)
 
+function(kernel_library name)
+  add_library(${name} STATIC ${ARGN})
+  set_target_properties(${name} PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static
+    CUDA_VISIBILITY_PRESET hidden POSITION_INDEPENDENT_CODE ON)
+  target_include_directories(${name} PUBLIC cpp)
+  target_compile_options(${name} PUBLIC $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+endfunction()
+
 file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS cpp/kernels/*/*.cu)
-add_library(kernels STATIC ${KERNEL_SOURCES})
-set_target_properties(kernels PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static
-  CUDA_VISIBILITY_PRESET hidden POSITION_INDEPENDENT_CODE ON)
-target_include_directories(kernels PUBLIC cpp)
-target_compile_options(kernels PUBLIC $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+file(GLOB HOPPER_SOURCES CONFIGURE_DEPENDS cpp/kernels/hopper/*.cu)
+list(REMOVE_ITEM KERNEL_SOURCES ${HOPPER_SOURCES})
+kernel_library(kernels ${KERNEL_SOURCES})
+# Their instructions exist on this one architecture, so the chosen ones do not apply.
+kernel_library(hopper_kernels ${HOPPER_SOURCES})
+set_target_properties(hopper_kernels PROPERTIES CUDA_ARCHITECTURES 90a-real)
+target_link_libraries(kernels PUBLIC hopper_kernels)
 
 set(KERNEL_SWEEP "" CACHE PATH "If set, the folder in which to build the program for compute-sanitizer")
 if(KERNEL_SWEEP)

@@ -39,7 +39,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--jobs", type=int, default=1, help="processes that compile at once; measurements are never shared")
     add("--deadline", type=float, default=math.inf, metavar="SECONDS", help="stop after so long")
     add("--timeout", type=float, default=600, metavar="SECONDS", help="give up a case after so long")
-    add("--no-warm", action="store_true", help="skip the second start, with a warm tuning cache")
+    add("--no-warm", action="store_true", help="skip the second start, in which networks are timed best")
     add("--profile", action="store_true", help="store each case's kernels and explanation")
     add("--tiny", action="store_true", help="shrink every case, to try the benchmark without a GPU")
     add("--tflops", type=float, default=798, help="the card's bfloat16 rate, for floors (H100: %(default)s)")

@@ -102,7 +102,7 @@ NETWORKS = [
     Network("nnunet3d", modern.nnunet3d, (2, 128, 128, 128, 1), 80, 8),
     Network("impala", modern.impala, (2048, 64, 64, 3), 20, 3),
     Network("dreamer", modern.dreamer, (1024, 64, 64, 3), 25, 3),
-    Network("hifigan_g", modern.hifigan_g, (32, 64, 80), 100, 5),
+    Network("hifigan_g", modern.hifigan_g, (32, 64, 80), 150, 5),
 ]
 
 FRAMEWORKS = [

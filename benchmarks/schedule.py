@@ -69,7 +69,8 @@ class Wave:
         self.groups = share(pending, settings.jobs, processes)[: max(processes, len(CONTENDERS))]
         self.budget = MemoryBudget(settings.memory_gib)
         self.workers: list[Worker] = []
-        self.ready: list[tuple[Worker, Task]] = []
+        self.ready: dict[Worker, list[Task]] = {}  # Compiled, and waiting to be measured.
+        self.warm: set[Worker] = set()
         # Compiling ends in time to measure, and no case starts just before that.
         left = settings.deadline - time.monotonic()
         measuring = MEASURE_SECONDS * sum(
@@ -87,17 +88,18 @@ class Wave:
                 warm = [pool.submit(self._repeat, *pair) for pair in zip(cold, caches) if self.settings.warm]
                 for future in cold + warm:
                     future.result()
-                self.results.log(f"{len(self.ready)} cases are compiled; measuring them one by one")
+                count = sum(map(len, self.ready.values()))
+                self.results.log(f"{count} cases are compiled; measuring them one by one")
                 self._measure()
             finally:
                 self.cutoff = self.last_start = -math.inf
                 pool.shutdown(cancel_futures=True)
                 self._stop(*self.workers)
 
-    def _prepare(self, group: list[Task], caches: Path) -> list[Task]:
-        """Brings each task to its first result in a new worker, and returns those that got there."""
+    def _prepare(self, group: list[Task], caches: Path) -> Worker | None:
+        """Brings each task to its first result in a new worker, and returns that if any got there."""
         if time.monotonic() > self.last_start:
-            return []
+            return None
         worker, at_fault, done = self._start(group[0], caches), group, []
         try:
             self.results.describe(self._receive(worker, self.settings.timeout))
@@ -118,42 +120,63 @@ class Wave:
             for task in at_fault:
                 self._finish(task, {"error": str(reason)})
             done = []
-        self.ready += [(worker, task) for task in done]
         if not done:
             self._stop(worker)
-        return done
+            return None
+        self.ready[worker] = done
+        return worker
 
-    def _repeat(self, cold: Future[list[Task]], caches: Path) -> None:
+    def _repeat(self, prepared: Future[Worker | None], caches: Path) -> None:
         """Times the first results again in a second process, which finds the first one's tuning cache."""
-        tasks = [task for task in cold.result() if task.repeats_warm]
-        if not tasks or time.monotonic() > self.last_start:
+        cold = prepared.result()
+        tasks = [task for task in self.ready[cold] if task.repeats_warm] if cold else []
+        if not (cold and tasks) or time.monotonic() > self.last_start:
             return
-        worker = self._start(tasks[0], caches)
+        worker = self._start(tasks[0], caches, warm=True)
+        self.warm.add(worker)
         with contextlib.suppress(WorkerLost):
             self._receive(worker, self.settings.timeout)
-            for task in tasks:
-                row = self._first_result(worker, task)
-                self.results.update(
-                    task, {"warm_first_s": row.get("first_s"), "warm_error": row.get("error")}
-                )
+            rows = [self._first_result(worker, task) for task in tasks]
+            for task, row in zip(tasks, rows):
+                self._record_warm(task, row)
+            if worker.keeps_memory and not any("error" in row for row in rows):
+                self.ready[worker], worker = self.ready.pop(cold), cold
         self._stop(worker)
 
+    def _record_warm(self, task: Task, row: dict[str, Any]) -> None:
+        self.results.update(task, {"warm_first_s": row.get("first_s"), "warm_error": row.get("error")})
+
     def _measure(self) -> None:
-        self.cutoff, lost = self.settings.deadline, []
-        for worker, task in sorted(self.ready, key=lambda pair: not isinstance(pair[1].case, Network)):
-            if worker not in lost and time.monotonic() < self.cutoff:
+        self.cutoff = self.settings.deadline
+        for worker in sorted(
+            self.ready, key=lambda worker: not isinstance(self.ready[worker][0].case, Network)
+        ):
+            for task in self.ready[worker]:
+                if time.monotonic() > self.cutoff:
+                    return
                 try:
-                    worker.send("measure", task, keep_gib=1024)
-                    self._finish(task, self._receive(worker, min(self.settings.timeout, MEASURE_TIMEOUT)))
+                    self._finish(task, self._measured(worker, task))
                 except WorkerLost as reason:
-                    self._stop(worker)
                     self._finish(task, {"error": str(reason)})
-                    lost.append(worker)
+                    break
+            self._stop(worker)
+
+    def _measured(self, worker: Worker, task: Task) -> dict[str, Any]:
+        timeout = min(self.settings.timeout, MEASURE_TIMEOUT)
+        if worker.keeps_memory:
+            worker.send("first_run", task, keep_gib=0)
+            record = self._record_warm if worker in self.warm else self.results.update
+            record(task, self._receive(worker, timeout))
+        worker.send("measure", task, keep_gib=1024)
+        return self._receive(worker, timeout)
 
     def _first_result(self, worker: Worker, task: Task) -> dict[str, Any]:
+        """A worker that would keep the memory only compiles, and runs when its turn to measure comes."""
         row = self._stage(worker, "compile", task, TUNING_GIB)
         gib = row.pop("needs_gib", 0) + 0.5
-        return row if "error" in row or not task.runs else row | self._stage(worker, "first_run", task, gib)
+        if "error" in row or not task.runs or worker.keeps_memory:
+            return row
+        return row | self._stage(worker, "first_run", task, gib)
 
     def _stage(self, worker: Worker, stage: str, task: Task, gib: float) -> dict[str, Any]:
         with self.budget.reserve(gib):
@@ -173,9 +196,9 @@ class Wave:
         else:
             self.pending.remove(task)
 
-    def _start(self, task: Task, caches: Path) -> Worker:
+    def _start(self, task: Task, caches: Path, warm: bool = False) -> Worker:
         self.budget.add_process()
-        self.workers.append(worker := Worker(task, caches, self.settings.profile))
+        self.workers.append(worker := Worker(task, caches, self.settings.profile, warm))
         return worker
 
     def _stop(self, *workers: Worker) -> None:

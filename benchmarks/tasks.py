@@ -53,8 +53,7 @@ DEFAULT_CONTENDERS = {
     "scaling": ("jcc",),
     "compile": ("heuristic", "jcc", "exhaustive"),
 }
-WARM_SETS = ("dense", "transposed", "depthwise", "norm", "networks")
-WARM_CONTENDERS = ("jcc",)
+WARM_SETS = ("dense", "transposed", "depthwise", "norm")
 START_SECONDS = 8
 
 
@@ -70,7 +69,13 @@ class Task:
 
     @property
     def repeats_warm(self) -> bool:
-        return self.set in WARM_SETS and self.contender in WARM_CONTENDERS
+        if self.is_jax_network:
+            return CONTENDERS[self.contender].ours
+        return self.set in WARM_SETS and self.contender == "jcc"
+
+    @property
+    def is_jax_network(self) -> bool:
+        return isinstance(self.case, Network) and CONTENDERS[self.contender].framework == "jax"
 
     @cached_property
     def company(self) -> tuple[str, bool, bool]:
@@ -88,7 +93,9 @@ class Task:
             return 10 if isinstance(self.case, Network) else 2
         if self.contender == "xla" or not self.runs:
             return self.case.xla_seconds
-        return 8 + 3 * len(set(self.case.work())) if isinstance(self.case, Network) else 4
+        if isinstance(self.case, Network):
+            return max(8 + 3 * len(set(self.case.work())), self.case.xla_seconds)
+        return 4
 
 
 def select(sets: Mapping[str, Sequence[Case]], words: Sequence[str], contenders: Sequence[str]) -> list[Task]:

@@ -20,20 +20,23 @@ class WorkerLost(Exception):
     """The process died or ran out of time, and what it had compiled is gone."""
 
 
-def _environment(contender: str, caches: Path) -> dict[str, str]:
+def _environment(first: Task, caches: Path, warm: bool) -> dict[str, str]:
+    # Only cuda_async can hand memory back, as workers that tune side by side must. But it slows a network's
+    # step by several milliseconds, so that is timed in a process with JAX's default allocator.
+    times_a_step = first.is_jax_network and (warm or not first.repeats_warm)
     defaults = {
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-        "XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async",  # The one whose memory can be handed back.
+        "XLA_PYTHON_CLIENT_ALLOCATOR": "default" if times_a_step else "cuda_async",
         "JAX_ENABLE_COMPILATION_CACHE": "false",
     }
     for name in "JAX_CUDNN_CONV_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH":
         defaults[name] = str(caches / name)
-    return {**defaults, **os.environ, **CONTENDERS[contender].environment}
+    return {**defaults, **os.environ, **CONTENDERS[first.contender].environment}
 
 
-def _serve(parent: Connection, first: Task, caches: Path, profile: bool) -> None:
+def _serve(parent: Connection, first: Task, caches: Path, environment: dict[str, str], profile: bool) -> None:
     os.setsid()  # So that the compilers that it starts end with it.
-    os.environ.update(_environment(first.contender, caches))
+    os.environ.update(environment)
     framework = importlib.import_module(f"benchmarks.{CONTENDERS[first.contender].framework}_runner")
     if CONTENDERS[first.contender].ours:
         framework.take_turns_at_timing(caches.parent / "timing.lock")
@@ -60,10 +63,14 @@ def _serve(parent: Connection, first: Task, caches: Path, profile: bool) -> None
 
 
 class Worker:
-    def __init__(self, first: Task, caches: Path, profile: bool) -> None:
+    def __init__(self, first: Task, caches: Path, profile: bool, warm: bool = False) -> None:
+        environment = _environment(first, caches, warm)
+        self.keeps_memory = (
+            first.is_jax_network and environment["XLA_PYTHON_CLIENT_ALLOCATOR"] != "cuda_async"
+        )
         context = multiprocessing.get_context("spawn")
         self._pipe, child = context.Pipe()
-        self._process = context.Process(target=_serve, args=(child, first, caches, profile))
+        self._process = context.Process(target=_serve, args=(child, first, caches, environment, profile))
         self._process.start()
         child.close()
 

@@ -8,6 +8,7 @@
 
 #include "kernels/conv/gram_backward.h"
 #include "kernels/depthwise/depthwise.h"
+#include "kernels/hopper/hopper.h"
 #include "kernels/norm/norm.h"
 #include "kernels/pool/pool.h"
 #include "kernels/trial/trial.h"
@@ -183,6 +184,44 @@ void LaunchGram() {
   Finish(GramBackward(0, args));
 }
 
+void LaunchProduct() {
+  auto channels = [](int most) { return kHopperChannelMultiple * Between(1, most); };
+  ProductArgs args{Between(1, 400), channels(40), 64 << Between(0, 2)};
+  const size_t rows = args.rows, columns = args.columns;
+  size_t terms = 0;
+  for (int i = 0, sides = Between(1, ProductArgs::kMostSides); i < sides; ++i) {
+    const int width = channels(24);
+    args.sides[i] = {Allocate(2 * rows * width), width};
+    terms += width;
+  }
+  args.matrix = Allocate(2 * terms * columns);
+  args.scale = Between(0, 1) ? static_cast<float*>(Allocate(4 * columns)) : nullptr;
+  args.shift = Between(0, 1) ? static_cast<float*>(Allocate(4 * columns)) : nullptr;
+  args.residual = Between(0, 1) ? Allocate(2 * rows * columns) : nullptr;
+  args.activation = RandomActivation();
+  args.out = Allocate(2 * rows * columns);
+  Finish(HopperProduct(0, args));
+}
+
+void LaunchHalo() {
+  const int taps = Between(0, 1) ? 3 : 1, depth = taps == 3 ? Between(1, 6) : 1;
+  HaloArgs args{Between(1, 3), {{depth, depth, taps, 1, taps / 2, 1}}};
+  size_t inputs = args.batch * depth, outputs = inputs;
+  for (int i = 1; i < 3; ++i) {
+    args.axes[i] = {Between(1, 30), Between(1, 30), 3, 1, Between(-1, 3), 1};
+    inputs *= args.axes[i].input;
+    outputs *= args.axes[i].output;
+  }
+  args.channels_read = 32 * Between(1, 2);
+  args.channels_written = HaloChannelsPerBlock(taps) * Between(1, 2);
+  args.transposed = Between(0, 1);
+  args.cores = Between(1, 6);
+  args.in = Allocate(2 * inputs * args.channels_read);
+  args.kernel = Allocate(2 * 9 * taps * args.channels_read * args.channels_written);
+  args.out = Allocate(2 * outputs * args.channels_written);
+  Finish(HaloConvolve(0, args));
+}
+
 void LaunchTrial(DType type, int itemsize) {
   const int count = Between(1, Between(0, 1) ? 300 : 300000), length = Between(1, 9);
   void* data = Allocate(count * itemsize);
@@ -201,6 +240,9 @@ void LaunchOverrun() {
 int main(int argc, char** argv) {
   if (argc < 2) return puts("usage: kernel_sweep ROUNDS [overrun]"), 2;
   constexpr int kChannels[] = {1, 3, 4, 8, 20, 35, 64, 144, 264}, kItemsizes[] = {2, 2, 4, 8};
+  cudaDeviceProp device{};
+  cudaGetDeviceProperties(&device, 0);
+  const int architecture = 10 * device.major + device.minor;
   for (int round = atoi(argv[1]); round > 0; round--) {
     const int type = Between(0, 3), channels = kChannels[Between(0, 8)];
     LaunchNorm(DType(type), kItemsizes[type], channels);
@@ -208,7 +250,11 @@ int main(int argc, char** argv) {
       LaunchDepthwise(DType(type), kItemsizes[type], channels, false);
       LaunchDepthwise(DType(type), kItemsizes[type], channels + channels % 2, true);
     }
-    LaunchGram();
+    if (architecture >= kGramLeastArchitecture) LaunchGram();
+    if (architecture == kHopperArchitecture) {
+      LaunchProduct();
+      LaunchHalo();
+    }
     LaunchPools(DType(type), kItemsizes[type], channels);
     LaunchTrial(DType(type), kItemsizes[type]);
     for (void* memory : allocations) cudaFree(memory);

@@ -16,6 +16,7 @@ from .._passes.activations import Activation
 from .._passes.base import Pass, accumulator_type
 from .._passes.conv import ROLES
 from .._passes.geometry import Geometry
+from .._passes.problem import Problem
 from . import hardware, native
 from .protocol import Backend, Runner
 
@@ -42,8 +43,11 @@ def _settings(described: Any) -> dict[str, Any]:
     return of_parts | own
 
 
-def _kernel_name(pass_: Pass) -> str:
-    return f"depthwise_{pass_.name}" if pass_.name in ROLES else pass_.name
+def _kernel_name(pass_: Any, operands: Sequence[Any]) -> str:
+    if pass_.name not in ROLES:
+        return pass_.name
+    is_depthwise = Problem.of(pass_, *operands).group_channels[0] == 1 or pass_.geometry.groups > 1
+    return f"{'depthwise' if is_depthwise else 'dense'}_{pass_.name}"
 
 
 def _type_taken(operand: Any) -> Any:
@@ -55,7 +59,7 @@ def kernel_call(pass_: Pass, operands: Sequence[Any], configuration: str) -> nat
     gpu = hardware.gpu()
     device = {"cores": gpu.cores, "architecture": gpu.architecture} if gpu else _WITHOUT_A_DEVICE
     return native.KernelCall(
-        _kernel_name(pass_),
+        _kernel_name(pass_, operands),
         {name: jax.ShapeDtypeStruct(v.shape, _type_taken(v)) for name, v in pass_.named(operands).items()},
         {result.name: result for result in pass_.results(*operands)},
         _settings(pass_) | device,
@@ -67,8 +71,9 @@ class OwnKernels(Backend):
     name = route = "cuda"
 
     def configurations(self, pass_: Pass, operands: Sequence[Any]) -> list[str]:
-        names, refusal = [], UnsupportedError(f"we have no kernel for {pass_.name}")
-        for name in native.extension().kernels().get(_kernel_name(pass_), []):
+        kernel = _kernel_name(pass_, operands)
+        names, refusal = [], UnsupportedError(f"we have no kernel {kernel}")
+        for name in native.extension().kernels().get(kernel, []):
             try:
                 self.workspace(pass_, operands, name, _NO_LIMIT)
                 names.append(name)

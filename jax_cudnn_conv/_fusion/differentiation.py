@@ -71,6 +71,7 @@ def _with_rule(function: Function, differentiable: Function, linearise: Callable
         results, of_results, other = linearise(
             of_moving, [leaves[i] for i in moving], [of_leaves[i] for i in moving]
         )
+        other = jax.lax.stop_gradient(other)  # For any further order of derivative.
         return (results, other), (of_results, jax.tree.map(lambda v: SymbolicZero(_tangent_type(v)), other))
 
     wrapped = jax.custom_jvp(lambda operands: function(operands))

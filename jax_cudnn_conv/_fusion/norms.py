@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._passes.base import Axes
-from .._passes.norm import stack_rows
+from .._passes.norm import rows_of, stack_rows
 from .._primitive.collectives import Peers
 from .._primitive.sharding import align
 
@@ -83,7 +83,7 @@ class BatchNorm(Norm):
         scale, bias, mean, var = parameters
         if self.uses_moments:
             moments = self.peers.merge_moments(moments) if self.peers else moments
-            _, mean, var = moments
+            _, mean, var = rows_of(moments)
         assert mean is not None and var is not None
         return stack_rows([mean, scale * lax.rsqrt(var + self.eps), bias]), moments
 
@@ -99,7 +99,7 @@ class GroupNorm(Norm):
 
     def coefficients(self, moments: Any, parameters: Vectors) -> tuple[Array, Any]:
         samples, channels = moments.shape[1:]
-        _, means, variances = moments.reshape(3, samples, self.groups, channels // self.groups)
+        _, means, variances = rows_of(moments.reshape(3, samples, self.groups, channels // self.groups))
         mean = means.mean(-1, keepdims=True)
         var = (variances + jnp.square(means - mean)).mean(-1, keepdims=True)
         zeros = jnp.zeros_like(means)  # Adding them broadcasts, and keeps the batch's sharding.

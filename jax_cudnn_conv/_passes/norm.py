@@ -25,6 +25,11 @@ def stack_rows(rows: Sequence[Array]) -> Array:
     return functools.reduce(lax.add, (jnp.where(index == i, row[None], 0) for i, row in enumerate(rows)))
 
 
+def rows_of(stack: Array) -> list[Array]:
+    """Unpacking an array directly has `jnp.stack` for its transpose."""
+    return [stack[i] for i in range(len(stack))]
+
+
 def sum_per_channel(x: Array, per_sample: bool = False) -> Array:
     return x.sum(tuple(range(int(per_sample), x.ndim - 1)))
 
@@ -54,7 +59,7 @@ def moments(x: Array, mask: Array | None = None, per_sample: bool = False) -> Ar
 
 def affine(x: Array, vectors: Array, residual: Array | None = None) -> tuple[Array, Array]:
     """The activation's input, and the deviation of x from the center, in the accumulator's type."""
-    center, gain, shift = (spread(row, x) for row in vectors)
+    center, gain, shift = (spread(row, x) for row in rows_of(vectors))
     deviation = x.astype(vectors.dtype) - center
     before = deviation * gain + shift
     return before if residual is None else before + residual.astype(vectors.dtype), deviation

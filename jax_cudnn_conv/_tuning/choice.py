@@ -34,6 +34,7 @@ class Choice(NamedTuple):
 
 def _by_rule(candidates: Candidates, reason: str) -> Choice:
     problem = candidates.problem
+    candidates.refusals.clear()
     for candidate in candidates.by_rule():
         if plan := candidates.built(candidate):
             return Choice(plan, reason)

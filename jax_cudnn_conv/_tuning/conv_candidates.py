@@ -30,6 +30,7 @@ _FAVOURITES = 3  # Of cuDNN's heuristic.
 # A winner that takes so many times its estimate is a reason to look further, each time at a greater cost.
 _DOUBTFUL, _BAD, _CLIFF = 1.5, 3, 8
 _NOISE_SECONDS = 1e-5
+_DEAR_SECONDS = 2e-4  # Losing so much in every step is a reason too, however long the pass.
 
 
 class ConvCandidates(Candidates):
@@ -56,6 +57,11 @@ class ConvCandidates(Candidates):
         if ins == 1 < outs:
             return self.configured(self._bare("cuda", (RepeatChannels(),)))
         return self.configured(Plan("cuda")) or self.configured(self._bare("cuda", ()))
+
+    def _dense_kernels(self) -> list[Plan]:
+        """Ours for tensor cores. They beat cuDNN only on some problems, so they must win a timing."""
+        is_dense = self.problem.geometry.groups == 1 < self.problem.channels_in
+        return self.configured(Plan("cuda")) if is_dense and not self.forced else []
 
     def is_never_fused(self) -> bool:
         """Moments cost cuDNN's epilogue about as much as our own pass."""
@@ -122,11 +128,13 @@ class ConvCandidates(Candidates):
             return []
         if self.problem.pass_.epilogue:  # It competes with the plan without one, which has had all stages.
             return [Stage(0, self._heats)]
-        later = (_DOUBTFUL, self._favourites), (_BAD, self._further_heats), (_CLIFF, self._xla)
         expected = min(estimates.values())
+        dear = min(cost.estimate(self.problem, form, at_best=True) for form in estimates) + _DEAR_SECONDS
         return [
             Stage(0, self._heats),
-            *(Stage(times * expected + _NOISE_SECONDS, heats) for times, heats in later),
+            Stage(min(_DOUBTFUL * expected + _NOISE_SECONDS, dear), self._favourites),
+            Stage(min(_BAD * expected + _NOISE_SECONDS, dear), self._further_heats),
+            Stage(_CLIFF * expected + _NOISE_SECONDS, self._xla),
         ]
 
     def _heat(self, plan: Plan, select: Callable[[list[Plan]], list[Plan]]) -> Heat:
@@ -230,4 +238,5 @@ class ConvCandidates(Candidates):
         fits = taps.copied_bytes(problem) <= problem.options.workspace_limit
         if fits and forms.kernel_outweighs(problem, problem.channels_out):
             heats.insert(1, self._heat(taps, self.precompiled))
-        return self.one_by_one(self.own_kernels()) + heats + (self._xla() if self.exhaustive else [])
+        heats = self.one_by_one(self.own_kernels()) + heats + self.one_by_one(self._dense_kernels())
+        return heats + (self._xla() if self.exhaustive else [])

@@ -8,6 +8,7 @@ from .plan import Plan
 # An H100's. On a slower GPU more results look bad, which costs tuning time but no speed.
 _BYTES_PER_SECOND = 2.7e12
 _FLOPS_BY_ITEMSIZE = {2: 5e14, 4: 2e14, 8: 3e13}
+_BEST_OVER_TYPICAL = 1.4  # The rate of arithmetic in a large, regular problem.
 _LAUNCH_SECONDS = 3e-6
 FULL_TILE = 64  # Fewer channels than this leave part of a tensor-core tile idle.
 _UNALIGNED_SLOWDOWN = 3
@@ -38,7 +39,7 @@ def overhead(problem: Problem, plan: Plan) -> float:
     return moved / _BYTES_PER_SECOND + launches * _LAUNCH_SECONDS
 
 
-def estimate(problem: Problem, form: Form = ()) -> float:
+def estimate(problem: Problem, form: Form = (), at_best: bool = False) -> float:
     """Seconds on cuDNN, without any epilogue, to within a small factor."""
     plan = Plan("cudnn", form, fused=False)
     inner = plan.problems(problem)[-1]
@@ -46,6 +47,7 @@ def estimate(problem: Problem, form: Form = ()) -> float:
     reduced, produced = (outs, ins) if inner.op == "dgrad" else (ins, outs)
     idle = max(1, FULL_TILE / produced) * max(1, FULL_TILE / 2 / reduced)
     flops = _FLOPS_BY_ITEMSIZE[8 if inner.exact else inner.dtype.itemsize]
+    flops *= _BEST_OVER_TYPICAL if at_best else 1
     seconds = max(inner.flops * idle / flops, inner.bytes() / _BYTES_PER_SECOND)
     copying = 2 * plan.copied_bytes(problem) / _BYTES_PER_SECOND + launch_seconds(form)
     return seconds * (1 if inner.is_aligned else _UNALIGNED_SLOWDOWN) + copying

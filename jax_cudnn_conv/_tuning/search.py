@@ -12,7 +12,7 @@ from .._base.errors import logger
 from .plan import Plan
 
 _BATCH = 48  # Candidates that are prepared side by side.
-_ROUNDS = 5
+_ROUNDS = 3
 _DROP_BEYOND = 1.5  # Times the best of its heat, after two rounds.
 _HOPELESS = 3  # Times the best of all, after one round.
 _TOO_SLOW_TO_REPEAT = 0.02

@@ -106,9 +106,9 @@ def test_per_sample_gradients_run_the_same_passes_in_either_order():
         return jax.vmap(lambda x, w: with_gradients(f)(x[None], w)[1][1], (0, None))
 
     inside, outside = per_sample(jcc.accelerate(lax_conv)), jcc.accelerate(per_sample(lax_conv))
-    inner, outer = (cuda_text(f, X, W, implementation="cudnn") for f in (inside, outside))
-    assert call_names(outer) == ["cudnn_conv_fprop", "cudnn_conv_wgrad"]
-    assert call_problems(outer) == call_problems(inner)
+    inner, outer = ([(r.operation, r.shapes) for r in jcc.explain(f, X, W).rows] for f in (inside, outside))
+    assert [operation for operation, _ in outer] == ["fprop", "wgrad"]
+    assert outer == inner
     assert_trees_close(jax.jit(outside)(X, W), on_cpu(per_sample(lax_conv), X, W))
 
 
@@ -296,7 +296,7 @@ def test_stock_equinox_training_step():
     params = filled(jax.eval_shape(lambda: eqx.filter(build(), eqx.is_array)))
 
     def make_step(wrap):
-        loss = eqx.filter_value_and_grad(lambda model, x: jnp.mean(jax.vmap(wrap(model))(x) ** 2))
+        loss = eqx.filter_value_and_grad(lambda model, x: jnp.mean(jax.vmap(wrap(model.__call__))(x) ** 2))
         return lambda params, x: loss(eqx.combine(params, static), x)
 
     assert_same_step_in_either_order(make_step, params, random(3, 8, 6, 6))

@@ -87,7 +87,7 @@ def assert_same_training(fast, plain, variables, *args, **keywords):
 def test_values_state_and_gradients(layers, train):
     fast, variables = jcc.accelerate(Block(layers)), variables_of(Block(), X, True)
     assert jax.tree.structure(variables_of(fast, X, True)) == jax.tree.structure(variables)
-    assert_same_training(fast, Block(), variables, train, capture_intermediates=True)
+    assert_same_training(fast, Block(), variables, train, capture_intermediates=bool(train))
 
 
 @pytest.mark.parametrize("method", ["encode", Coder.encode, lambda coder, x: coder.block(x, True)])

@@ -125,7 +125,7 @@ def test_explain_lists_the_passes_that_are_used_without_running_them():
     with jax.default_device(jax.devices("cpu")[0]):
         explanation = jcc.explain(jax.grad(loss), KERNEL, x, "relu")
     assert [(row.operation, row.route) for row in explanation.rows] == [("fprop", "xla"), ("wgrad", "xla")]
-    header, first, _ = str(explanation).splitlines()
+    *_, header, first, _ = str(explanation).splitlines()
     assert header.split() == ["operation", "shapes", "route", "engine", "workspace", "reason"]
     assert "(2, 6, 6, 8) (3, 3, 8, 8) -> (2, 4, 4, 8)" in first
     assert "not on an NVIDIA GPU" in first

@@ -74,12 +74,11 @@ def test_sizes_that_are_merely_huge_are_taken(function, x, kernel, keywords):
     ],
 )
 def test_what_lax_computes_without_writing_out_the_zeros_is_left_to_it(window):
-    with jax.default_device(jax.devices("cpu")[0]):
-        ours, theirs = (
-            function(X, KERNEL, *window, dimension_numbers=("NHWC", "HWIO", "NHWC"))
-            for function in (jcc.conv_general_dilated, lax.conv_general_dilated)
-        )
-    np.testing.assert_array_equal(ours, theirs)
+    ours, theirs = (
+        jax.make_jaxpr(lambda x, f=f: f(x, KERNEL, *window, dimension_numbers=("NHWC", "HWIO", "NHWC")))(X)
+        for f in (jcc.conv_general_dilated, lax.conv_general_dilated)
+    )
+    assert str(ours) == str(theirs)
 
 
 def exported(function, spec, x):

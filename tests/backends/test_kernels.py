@@ -113,6 +113,10 @@ def test_every_cudnn_graph_has_a_handler_and_the_size_of_its_arrays(monkeypatch)
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda e: f"{e.pass_.name}-{e.types[0].dtype}")
 def test_a_kernel_gives_its_twins_results(example, x64):
     pass_, types = example
+    needs = {"dense": range(90, 91), "gram": range(80, 1000)}
+    family = cuda.kernel_call(pass_, types, "").kernel.partition("_")[0]
+    if hardware.gpu().architecture not in needs.get(family, range(1000)):
+        pytest.skip("needs another GPU")
     with jax.default_device(jax.devices("cpu")[0]):
         expected = jax.device_get(jax.jit(pass_.cpu_twin)(*example.operands()))
     for configuration in KERNELS.configurations(pass_, types):
@@ -121,5 +125,7 @@ def test_a_kernel_gives_its_twins_results(example, x64):
         for got, want in zip(results, expected, strict=True):
             tolerance = {1: 0, 2: 2**-7, 4: 2**-16, 8: 2**-40}[want.dtype.itemsize]
             got, want = np.asarray(got, np.float64), want.astype(np.float64)
-            bound = tolerance * np.sqrt(np.mean(np.square(want)))
+            # The joined kernel never rounds the gradient between its layers, and its twin does.
+            size = np.abs(want).max() if pass_.name == "depthwise_norm_backward" else np.abs(want).mean()
+            bound = tolerance * size
             np.testing.assert_allclose(got, want, rtol=tolerance, atol=bound, err_msg=configuration)

@@ -116,6 +116,13 @@ def test_these_sizes_take_the_gram_strategy_in_bfloat16_alone():
     assert (strategies("bfloat16"), strategies("float16")) == (["gram"], ["norm passes"])
 
 
+def test_a_smooth_activation_takes_the_gram_strategy_and_keeps_only_the_narrow_input():
+    x, kernel = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in (WIDENING[0], (1, 1, 16, WIDENING[1])))
+    layer = functools.partial(jcc.conv_batch_norm, activation="silu")
+    kept = jax.eval_shape(lambda *args: jax.vjp(layer, *args)[1], x, kernel)
+    assert max(leaf.size for leaf in jax.tree.leaves(kept)) == x.size
+
+
 def test_inference_keeps_the_digits_of_correlated_channels():
     rng = np.random.default_rng(0)
     x = (0.1 * rng.normal(size=(4, 16, 16, 16)) + rng.normal(size=(4, 16, 16, 1))).astype(jnp.bfloat16)

@@ -114,6 +114,7 @@ GRAM = with_each_norm(WIDENING, ("bfloat16",), list(NORMS)[:4]) | {
     "strided": WIDENING.but(sizes=(13, 12), strides=2, residual=True),
     "1d-odd-channels": ConvNorm((41,), (1,), (5, 13), "bfloat16", activation="leaky_relu"),
     "3d": ConvNorm((4, 5, 3), (1, 1, 1), (8, 32), "bfloat16", padding="SAME"),
+    "smooth": WIDENING.but(activation="silu"),
 }
 
 

@@ -17,12 +17,13 @@ TASKS = select({"depthwise": case_sets(0)["depthwise"]}, [], ["jcc", "xla"])
 def run(monkeypatch, tmp_path):
     """Runs TASKS. `faults` has the replies that a task's stage gives before it succeeds."""
 
-    def run(faults=None, **settings):
+    def run(faults=None, tasks=TASKS, **settings):
         running, moments, workers = {}, [], []
 
         class ScriptedWorker:
-            def __init__(self, contender, caches, profile):
-                self.warm = any(other.caches == caches for other in workers)
+            def __init__(self, first, caches, profile, warm):
+                assert warm == any(other.caches == caches for other in workers)
+                self.warm, self.keeps_memory = warm, first.is_jax_network and (warm or not first.repeats_warm)
                 self.caches, self.alive, self.compiled, self.request = caches, True, [], None
                 workers.append(self)
 
@@ -30,7 +31,7 @@ def run(monkeypatch, tmp_path):
                 assert self.alive
                 self.compiled += [task] * (stage == "compile")
                 assert task in self.compiled
-                self.request, running[self] = (stage, TASKS.index(task)), stage
+                self.request, running[self] = (stage, tasks.index(task)), stage
                 moments.append(list(running.values()))
 
             def receive(self, until):
@@ -43,8 +44,9 @@ def run(monkeypatch, tmp_path):
                 stage = running.pop(self)
                 if fault in ("crash", "hang"):
                     raise WorkerLost(fault)
+                ms = 3 if self.keeps_memory else 2
                 replies = {"compile": {"needs_gib": 30}, "first_run": {"first_s": 1 if self.warm else 9}}
-                return {"error": fault} if fault else (replies | {"measure": {"ms": 2}}).get(stage, {})
+                return {"error": fault} if fault else (replies | {"measure": {"ms": ms}}).get(stage, {})
 
             def kill(self):
                 self.alive = False
@@ -54,10 +56,10 @@ def run(monkeypatch, tmp_path):
 
         monkeypatch.setattr(schedule, "Worker", ScriptedWorker)
         results = Results(tmp_path / "results.json", 1, 1)
-        assert schedule.run(TASKS, results, schedule.Settings(jobs=4, **settings)) == []
+        assert schedule.run(tasks, results, schedule.Settings(jobs=4, **settings)) == []
         assert not any(worker.alive for worker in workers)
         rows = {(row["case"], row["contender"]): row for row in results.rows}
-        return [rows[task.case.name, task.contender] for task in TASKS], moments
+        return [rows[task.case.name, task.contender] for task in tasks], moments
 
     return run
 
@@ -70,6 +72,14 @@ def test_workers_compile_together_within_the_memory_and_measure_alone(run):
     assert {(row["contender"], row["first_s"], row.get("warm_first_s"), row["ms"]) for row in rows} == {
         ("jcc", 9, 1, 2),
         ("xla", 9, None, 2),
+    }
+
+
+def test_networks_are_timed_in_processes_that_keep_their_memory(run):
+    rows, _ = run(tasks=select({"networks": case_sets(0)["networks"]}, [], ["jcc", "xla"]))
+    assert {(row["contender"], row["first_s"], row.get("warm_first_s"), row["ms"]) for row in rows} == {
+        ("jcc", 9, 1, 3),
+        ("xla", 9, None, 3),
     }
 
 
@@ -102,4 +112,4 @@ def test_the_whole_benchmark_fits_one_wave_of_sixteen_jobs():
     assert 16 < len(groups) <= 32
     assert sorted(id(task) for group in groups for task in group) == sorted(map(id, tasks))
     assert all(len({task.contender for task in group}) == 1 for group in groups)
-    assert "mobilenet_v2" in [task.case.name for group in groups[:2] for task in group]
+    assert "hifigan_g" in [task.case.name for group in groups[:2] for task in group]

@@ -16,6 +16,7 @@ from jax_cudnn_conv._passes.geometry import Axis, Geometry
 from jax_cudnn_conv._passes.gram_backward import GramBackward
 from jax_cudnn_conv._passes.norm import Apply, BackwardApply, BackwardReduce, Statistics
 from jax_cudnn_conv._passes.pool import MaxPool, SumPool
+from support.planning import make_problem
 
 OPTIONS = Options()
 
@@ -105,6 +106,29 @@ def _gram(pixels, ins, outs):
     return _example(GramBackward, arrays | {"shift": ((ins,), "float32")})
 
 
+def _dense(op, size, kernel, padding, channels, epilogue=None):
+    problem = make_problem(op, size, kernel, padding=padding, channels=channels, batch=3, epilogue=epilogue)
+    return Example(problem.pass_, problem.operands)
+
+
+def _on_tensor_cores():
+    for turn, channels in enumerate([(16, 96), (64, 256), (200, 40), (328, 520), (136, 144)]):
+        activation = Activation(["silu", "relu", "identity"][turn % 3])
+        epilogue = Epilogue(bias=turn < 4, scale=turn < 3, residual=turn % 2 == 1, activation=activation)
+        yield _dense("fprop", (13, 11), 1, (0, 0), channels, epilogue)
+    windows = [
+        ((56, 120), (1, 1), (64, 64)),
+        ((9, 21), (0, 3), (32, 128)),
+        ((5, 9, 17), (1, 1), (32, 32)),
+        ((7, 24, 10), (1, 1), (64, 96)),
+        ((1, 3, 3), (1, 1), (32, 64)),
+    ]
+    for size, padding, channels in windows:
+        yield _dense("fprop", size, 3, padding, channels)
+        yield _dense("dgrad", size, 3, padding, channels[::-1])
+    yield from (_gram(*sizes) for sizes in [(100, 16, 96), (257, 64, 256), (99, 136, 280), (300, 264, 1024)])
+
+
 def examples():
     """Shapes, types and activations take turns, so that each meets several of the others."""
     shapes = [(3, 9, 7, 16), (2, 33, 3), (5, 4, 5, 6, 36), (2, 19, 23, 264), (70, 7, 7, 20)]
@@ -116,4 +140,4 @@ def examples():
             yield from _pools(shape, dtype, turn % 3 == 1, activation)
         if len(shape) == 4:
             yield from _depthwise(shape, dtypes[turn % 3], 1 + turn % 2, activation)
-    yield from (_gram(*sizes) for sizes in [(100, 16, 96), (257, 64, 256), (99, 136, 280)])
+    yield from _on_tensor_cores()

@@ -12,8 +12,11 @@ from support.machine import FLOAT32, H100
 from support.planning import make_problem
 
 import jax_cudnn_conv as jcc
+from jax_cudnn_conv._base.options import Options
 from jax_cudnn_conv._passes.activations import Activation
 from jax_cudnn_conv._passes.conv import Epilogue
+from jax_cudnn_conv._passes.gram_backward import GramBackward
+from jax_cudnn_conv._passes.problem import sized
 from jax_cudnn_conv._rewrites.pixel_blocks import PixelBlocks
 from jax_cudnn_conv._rewrites.unfold import Unfold
 from jax_cudnn_conv._tuning import cache
@@ -72,6 +75,27 @@ def test_such_an_fprop_is_tried_tap_by_tap_within_the_workspace_limit(machine):
     assert machine.choose(shape).reason == "timed, from the cache"
     machine.choose(shape, workspace_limit_mb=0.1)
     assert "cudnn_taps" not in {plan.backend for plan in machine.timed}
+
+
+@pytest.mark.parametrize("fastest", ["tile128", "mma"])
+def test_our_kernels_are_searched_for_any_pass(machine, fastest):
+    shapes = [(2**16, 256), (2**16, 64), (384, 64)]
+    types = [
+        *(jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes),
+        jax.ShapeDtypeStruct((64,), "f4"),
+    ]
+    problem = sized(GramBackward(options=Options(cache_dir=machine.folder)), types)
+    machine.seconds = lambda plan: 1e-5 if plan.configuration == fastest else 1e-4
+    assert machine.afresh(problem) == (Plan("cuda", configuration=fastest), "timed")
+    assert machine.afresh(problem).reason == "timed, from the cache"
+
+
+@pytest.mark.parametrize(("architecture", "backend"), [(90, "cuda"), (80, "cudnn"), (100, "cudnn")])
+def test_hoppers_kernels_compete_on_hopper_alone(machine, architecture, backend):
+    machine.gpu = dataclasses.replace(H100, architecture=architecture)
+    machine.seconds = lambda plan: 1e-5 if plan.backend == "cuda" else 1e-4
+    shape = {"op": "dgrad", "size": (56, 56), "kernel": 3, "channels": (64, 64), "batch": 256}
+    assert machine.choose(shape).plan.backend == backend
 
 
 def test_rewrites_are_candidates(machine):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..._passes.base import FLOAT_TYPES
-from ..._passes.norm import stack_rows
+from ..._passes.norm import rows_of, stack_rows
 from ..graphs.graph import Node, Value
 
 Path = list[Node]  # Affine nodes, from the source onwards.
@@ -121,7 +121,7 @@ class Sum:
         """The node's result. The moments are (3, C) or (3, N, C), and no mean is squared uncentred."""
         (result,), per_sample = self.node.outputs, self.node.params["per_sample"]
         arrays = dict(zip(coefficients_of(self.steps), coefficients))
-        count, mean, var = moments if moments.ndim == 3 else moments[:, None]
+        count, mean, var = rows_of(moments if moments.ndim == 3 else moments[:, None])
         outer, *factors = (Affine.along(path, arrays, mean.dtype) for path in (self.outer, *self.factors))
         if factors:
             first, second = factors

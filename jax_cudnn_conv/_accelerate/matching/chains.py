@@ -13,7 +13,7 @@ from ..._passes.pool import MaxPool
 from ..graphs import numbers
 from ..graphs.graph import Node, Value, in_order
 from ..graphs.reading import is_elementwise
-from .affine import Path, holds, parent
+from .affine import Path, coefficients_of, holds, parent
 from .model_norm import ModelNorm
 
 
@@ -145,13 +145,13 @@ class Matcher:
         if z.op == "conv" and (not nodes or self._only_feeds(z, nodes)):
             conv = z.node.params["pass_"]
             match = Match(Chain(conv.options, conv=conv), z.operand, nodes | {z.node}, z.node)
-        steps = [node for node in norm.path if node.op != "convert_element_type"]
-        only_adds = all(node.op == "add" or (node.op == "sub" and node.inputs[0].is_image) for node in steps)
+        if norm.uses_moments and norm.only_adds:  # The first step of a variance that is no part of a norm.
+            return None
         if not norm.uses_moments:
             if not match.conv or norm.per_sample:
                 return None
-            if only_adds:
-                return dataclasses.replace(match, bias=norm if steps else None)
+            if norm.only_adds:
+                return dataclasses.replace(match, bias=norm if coefficients_of(norm.path) else None)
         if match.chain.options.implementation == "cudnn":
             return None
         return dataclasses.replace(match.extended([], norm=norm), norm=norm)

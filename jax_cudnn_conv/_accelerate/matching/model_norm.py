@@ -62,6 +62,11 @@ class ModelNorm(Norm):
         )
         return "group norm" if has_groups else "instance norm"
 
+    @property
+    def only_adds(self) -> bool:
+        steps = (node for node in self.path if node.op != "convert_element_type")
+        return all(node.op == "add" or (node.op == "sub" and node.inputs[0].is_image) for node in steps)
+
     @functools.cached_property
     def image_nodes(self) -> set[Node]:
         """The work on images that this norm replaces."""
@@ -96,5 +101,5 @@ class ModelNorm(Norm):
 
     def as_bias(self, *parameters: Any) -> Array:
         """The shift of a norm that only adds."""
-        center, _, _ = self.coefficients(None, parameters)[0]
-        return -center.astype(self.source.dtype)
+        rows, _ = self.coefficients(None, parameters)
+        return -rows[0].astype(self.source.dtype)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ..._passes.activations import IDENTITY, Activation
 from ..._passes.base import Axes, spread
 from ..._passes.conv import ConvPass, Epilogue
 from ..._passes.geometry import Axis, Geometry
@@ -39,7 +40,7 @@ def takes(chain: Chain, operands: Operands) -> bool:
         conv.op == "fprop"
         and conv.geometry.is_pointwise
         and operands.x.dtype == jnp.bfloat16
-        and chain.activation.output_gives_slope
+        and (chain.activation.output_gives_slope or operands.residual is None)
         and not (norm.per_sample or norm.inplace or chain.gate or chain.pool or operands.mask is not None)
         and not options.implementation
         and not options.deterministic  # XLA picks the kernels of the small sums by timing.
@@ -87,6 +88,19 @@ def _outer_sum(conv: ConvPass, a: Array, b: Array) -> Array:
     return total.reshape(total.shape[-2:])
 
 
+def _normalised(
+    conv: ConvPass,
+    x: Array,
+    kernel: Array,
+    rows: Array,
+    activation: Activation,
+    residual: Array | None = None,
+) -> Array:
+    center, gain, shift = rows
+    pass_ = dataclasses.replace(conv, epilogue=Epilogue.of(x.dtype, shift, residual, activation, gain))
+    return run_pass(pass_, x, kernel, gain, shift - center * gain, residual)[0]
+
+
 class _Kept(NamedTuple):
     x: Array
     w: Array  # The kernel as a float32 matrix.
@@ -112,12 +126,9 @@ def _forward(chain: Chain, conv: ConvPass, operands: Operands) -> Any:
     var = jnp.maximum((covariance_w * w).sum(0), 0)
     moments = stack_rows([jnp.broadcast_to(count[0], mean.shape), mean, var])
     coefficients, statistics = chain.norm.linearised(x, moments, operands.norm)
-    center, gain, shift = coefficients.rows
-    epilogue = Epilogue.of(x.dtype, shift, residual, chain.activation, gain)
-    (y,) = run_pass(
-        dataclasses.replace(conv, epilogue=epilogue), x, kernel, gain, shift - center * gain, residual
-    )
-    kept = _Kept(x, w, x_mean, covariance_w, coefficients, y if chain.activation else None)
+    y = _normalised(conv, x, kernel, coefficients.rows, chain.activation, residual)
+    gives_slope = chain.activation and chain.activation.output_gives_slope
+    kept = _Kept(x, w, x_mean, covariance_w, coefficients, y if gives_slope else None)
     return ((y, moments), statistics), kept
 
 
@@ -126,7 +137,13 @@ def _backward(chain: Chain, conv: ConvPass, has_residual: bool, kept: _Kept, cot
     (x, w, x_mean, covariance_w, coefficients, y), (dy, dmoments) = kept, cotangents
     assert coefficients.moments is not None
     (center, gain, _), (count, mean, _) = coefficients.rows, coefficients.moments
-    g, g_sum = through_activation_and_bias(chain.activation, y, dy, has_residual, chain.options)
+    gives_slope = y
+    if not chain.activation.output_gives_slope:
+        # The barrier keeps XLA from making the activation's input early, and holding it all along.
+        rows, dy = lax.optimization_barrier((coefficients.rows, dy))
+        kernel = w.reshape(*conv.geometry.kernel_size, *w.shape).astype(x.dtype)
+        gives_slope = _normalised(conv, x, kernel, rows, IDENTITY)
+    g, g_sum = through_activation_and_bias(chain.activation, gives_slope, dy, has_residual, chain.options)
     cross = _outer_sum(conv, x, g) - jnp.outer(x_mean, g_sum)
     sums = stack_rows([g_sum, (w * cross).sum(0) + (mean - center) * g_sum])
     (offset, slope), dnorm = coefficients.backward(sums, dmoments)
