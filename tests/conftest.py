@@ -1,4 +1,4 @@
-"""Eight CPU devices, a private tuning cache, and the gpu and huge marks."""
+"""Eight CPU devices, a private tuning cache, and the marks."""
 
 import os
 
@@ -25,6 +25,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def private_tuning_cache(tmp_path_factory):
     os.environ["JAX_CUDNN_CONV_CACHE_DIR"] = str(tmp_path_factory.mktemp("tuning"))
+
+
+@pytest.fixture(autouse=True)
+def compile_effort(request):
+    """On a CPU, optimising a tiny program takes far longer than running it."""
+    is_tiny = jax.default_backend() == "cpu" and not request.node.get_closest_marker("large")
+    jax.config.update("jax_disable_most_optimizations", is_tiny)
 
 
 @pytest.fixture

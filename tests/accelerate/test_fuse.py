@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 from jax.nn import relu, silu
 from support.fusing import KERNEL, VECTOR, X, assert_fuses, chains, in_groups, max_pool, standardise, upsample
-from support.programs import compile_settings, cuda_text, random  # noqa: F401
+from support.programs import cuda_text, no_tf32, random  # noqa: F401
 from support.programs import lax_conv as conv
 
 import jax_cudnn_conv as jcc

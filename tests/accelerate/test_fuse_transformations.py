@@ -23,7 +23,7 @@ from support.fusing import (
     upsample,
 )
 from support.meshes import make_mesh
-from support.programs import assert_trees_close, compile_settings, on_cpu, random  # noqa: F401
+from support.programs import assert_trees_close, no_tf32, on_cpu, random  # noqa: F401
 from support.programs import lax_conv as conv
 
 import jax_cudnn_conv as jcc

@@ -16,8 +16,8 @@ from support.programs import (
     assert_trees_close,
     call_names,
     call_problems,
-    compile_settings,  # noqa: F401
     cuda_text,
+    no_tf32,  # noqa: F401
     on_cpu,
     random,
     with_gradients,

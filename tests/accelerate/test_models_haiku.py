@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from support.models import X, filled, is_fused, operations
-from support.programs import assert_trees_close, compile_settings, random  # noqa: F401
+from support.programs import assert_trees_close, no_tf32, random  # noqa: F401
 
 import jax_cudnn_conv as jcc
 

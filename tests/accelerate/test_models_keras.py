@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from keras import layers
 from support.models import X, assert_second_call_compiles_nothing, is_fused, operations
-from support.programs import assert_trees_close, compile_settings, random  # noqa: F401
+from support.programs import assert_trees_close, no_tf32, random  # noqa: F401
 
 import jax_cudnn_conv as jcc
 

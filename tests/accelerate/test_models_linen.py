@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from flax import linen as nn
 from support.models import X, assert_second_call_compiles_nothing, filled, is_fused, operations
-from support.programs import assert_trees_close, compile_settings  # noqa: F401
+from support.programs import assert_trees_close, no_tf32  # noqa: F401
 
 import jax_cudnn_conv as jcc
 

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.programs import compile_settings  # noqa: F401
+from support.programs import no_tf32  # noqa: F401
 
 import jax_cudnn_conv as jcc
 
+pytestmark = pytest.mark.large
 NAMES = "y", "mean", "var", "dx", "dkernel", "dscale", "dbias"
 WIDENING = (16, 64, 64, 16), 256
 

@@ -20,7 +20,7 @@ from support.flax_harness import (
     both_apis,
     normal,
 )
-from support.programs import compile_settings, cuda_text  # noqa: F401
+from support.programs import cuda_text, no_tf32  # noqa: F401
 
 import jax_cudnn_conv as jcc
 

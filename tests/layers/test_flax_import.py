@@ -9,8 +9,8 @@ from flax import nnx
 from support.programs import (  # noqa: F401
     assert_trees_close,
     call_names,
-    compile_settings,
     cuda_text,
+    no_tf32,
     on_cpu,
     random,
     with_gradients,

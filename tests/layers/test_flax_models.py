@@ -12,7 +12,7 @@ import pytest
 from flax import linen as nn
 from flax import nnx, serialization
 from support.flax_harness import OURS, SINGLE, STOCK, assert_same, normal
-from support.programs import compile_settings  # noqa: F401
+from support.programs import no_tf32  # noqa: F401
 
 import jax_cudnn_conv as jcc
 from examples import resnet, unet

@@ -21,9 +21,9 @@ from support.programs import (
     NHWC,
     assert_trees_close,
     call_names,
-    compile_settings,  # noqa: F401
     cuda_text,
     lax_conv,
+    no_tf32,  # noqa: F401
     on_cpu,
     plain_batch_norm,
     random,

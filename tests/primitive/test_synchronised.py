@@ -13,8 +13,8 @@ from support.meshes import cpu_by_default, make_mesh  # noqa: F401
 from support.programs import (
     assert_trees_close,
     call_names,
-    compile_settings,  # noqa: F401
     cuda_text,
+    no_tf32,  # noqa: F401
     on_cpu,
     plain_batch_norm,
     random,

@@ -14,12 +14,10 @@ NHWC = ("NHWC", "HWIO", "NHWC")
 
 
 @pytest.fixture(autouse=True)
-def compile_settings():
-    """In force in every module that imports it: no TF32, and on a CPU no time spent optimising tiny loops."""
-    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+def no_tf32():
+    """In force in every module that imports it: no TF32."""
     with jax.default_matmul_precision("highest"):
         yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def random(*shape, seed=0):
