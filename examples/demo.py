@@ -1,10 +1,9 @@
-"""Trains a small convolutional autoencoder on photographs, and times its step beside plain JAX's.
+"""Trains a stock Flax autoencoder on photographs under `accelerate`, and times its step with and without.
 
 python -m examples.demo [--images FOLDER] [--output out/demo.png] [--steps N] [--batch N] [--size N]
 """
 
 import argparse
-import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -16,63 +15,48 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array, lax
+from flax import linen as nn
+from jax import Array
 from PIL import Image
 from tqdm import trange
 
 import jax_cudnn_conv as jcc
 from examples.photographs import load_patches
 
-WIDTHS = (3, 32, 64, 32)
-SHRINKAGE = 2 ** (len(WIDTHS) - 1)
+WIDTHS = (32, 64, 32)
+SHRINKAGE = 2 ** len(WIDTHS)
 SHOWN, SHOWN_SIZE = 8, 160  # The network is all convolutions, so it takes any size.
 
-Layer = Callable[[Array, Array, Array, bool, str | None], Array]
-Params = list[tuple[Array, Array]]
+
+class Autoencoder(nn.Module):
+    """Nothing in it knows of this package."""
+
+    dtype: Any
+
+    @nn.compact
+    def __call__(self, images: Array, train: bool) -> Array:
+        def activated(x: Array) -> Array:
+            return nn.leaky_relu(nn.BatchNorm(not train, momentum=0.9, dtype=self.dtype)(x))
+
+        window: dict[str, Any] = {"kernel_size": (4, 4), "strides": (2, 2), "dtype": self.dtype}
+        x = images - 0.5
+        for width in WIDTHS:
+            x = activated(nn.Conv(width, use_bias=False, **window)(x))
+        for width in WIDTHS[-2::-1]:
+            x = activated(nn.ConvTranspose(width, use_bias=False, **window)(x))
+        return nn.ConvTranspose(3, kernel_init=nn.initializers.zeros, **window)(x).astype(jnp.float32) + 0.5
 
 
-def our_layer(x: Array, kernel: Array, bias: Array, up: bool, activation: str | None) -> Array:
-    conv: Callable[..., Array] = jcc.conv_transpose if up else jcc.conv
-    return conv(x, kernel, bias, strides=2, padding="SAME", activation=activation)
+def train_step(model: nn.Module, optimizer: Any, state: Any, images: Array) -> tuple[Any, Array]:
+    variables, moments = state
 
+    def loss_of(params: Any) -> tuple[Array, Any]:
+        rebuilt, updated = model.apply(variables | {"params": params}, images, True, mutable="batch_stats")
+        return jnp.mean((rebuilt - images) ** 2), updated
 
-def plain_layer(x: Array, kernel: Array, bias: Array, up: bool, activation: str | None) -> Array:
-    layout = ("NHWC", "HWIO", "NHWC")
-    if up:
-        y = lax.conv_transpose(x, kernel, (2, 2), "SAME", dimension_numbers=layout, transpose_kernel=True)
-    else:
-        y = lax.conv_general_dilated(x, kernel, (2, 2), "SAME", dimension_numbers=layout)
-    return getattr(jax.nn, activation)(y + bias) if activation else y + bias
-
-
-def initial_params() -> Params:
-    """Strided convolutions down, then transposed ones up, whose kernels have the same shapes."""
-    rng = np.random.default_rng(0)
-
-    def layer(outer: int, inner: int, up: bool) -> tuple[np.ndarray, np.ndarray]:
-        inputs = 4 * inner if up else 16 * outer
-        kernel = rng.standard_normal((4, 4, outer, inner), np.float32) / inputs**0.5
-        return kernel, np.zeros(outer if up else inner, np.float32)
-
-    pairs = list(itertools.pairwise(WIDTHS))
-    return jax.device_put([layer(*p, up=False) for p in pairs] + [layer(*p, up=True) for p in pairs[::-1]])
-
-
-def reconstruct(layer: Layer, params: Params, images: Array) -> Array:
-    x = (images - 0.5).astype(jnp.bfloat16 if jax.default_backend() == "gpu" else jnp.float32)
-    for index, (kernel, bias) in enumerate(params):
-        up, last = index >= len(params) // 2, index == len(params) - 1
-        x = layer(x, kernel.astype(x.dtype), bias.astype(x.dtype), up, None if last else "leaky_relu")
-    return x.astype(jnp.float32) + 0.5
-
-
-def train_step(layer: Layer, optimizer: Any, state: Any, images: Array) -> tuple[Any, Array]:
-    params, moments = state
-    loss, grads = jax.value_and_grad(lambda p: jnp.mean((reconstruct(layer, p, images) - images) ** 2))(
-        params
-    )
+    (loss, updated), grads = jax.value_and_grad(loss_of, has_aux=True)(variables["params"])
     updates, moments = optimizer.update(grads, moments)
-    return (optax.apply_updates(params, updates), moments), loss
+    return ({"params": optax.apply_updates(variables["params"], updates), **updated}, moments), loss
 
 
 def step_ms(step: Callable[..., Any], state: Any, images: Array) -> float:
@@ -113,9 +97,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(str(error))
     batches = jax.device_put(np.split(patches, 32))
 
-    optimizer, params = optax.adam(optax.cosine_decay_schedule(2e-3, args.steps)), initial_params()
-    state = params, jax.jit(optimizer.init)(params)
-    ours, plain = (jax.jit(partial(train_step, layer, optimizer)) for layer in (our_layer, plain_layer))
+    stock = Autoencoder(jnp.bfloat16 if on_gpu else jnp.float32)
+    model = jcc.accelerate(stock)  # The one line.
+
+    optimizer = optax.adam(optax.cosine_decay_schedule(2e-3, args.steps))
+    variables = jax.jit(partial(model.init, train=False))(jax.random.key(0), patches[:1])
+    state = variables, jax.jit(optimizer.init)(variables["params"])
+    ours, plain = (jax.jit(partial(train_step, each, optimizer)) for each in (model, stock))
     print(
         f"What runs in one step on {jax.devices()[0].device_kind}:\n{jcc.explain(ours, state, batches[0])}\n"
     )
@@ -128,10 +116,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             progress.set_postfix(loss=f"{loss:.5f}", refresh=False)
     print(f"Mean squared error: {losses[0]:.5f} at first, {losses[-1]:.5f} at the end")
 
-    save_picture(output, shown, np.asarray(jax.jit(partial(reconstruct, our_layer))(state[0], shown)))
+    save_picture(output, shown, np.asarray(jax.jit(partial(model.apply, train=False))(state[0], shown)))
     print(f"Inputs beside their reconstructions: {output}")
     our_ms, plain_ms = (step_ms(step, state, batches[0]) for step in (ours, plain))
-    print(f"One step: {our_ms:.2f} ms, and {plain_ms:.2f} ms in plain JAX ({plain_ms / our_ms:.2f}x)")
+    print(f"One step: {our_ms:.2f} ms, and {plain_ms:.2f} ms without accelerate ({plain_ms / our_ms:.2f}x)")
 
 
 if __name__ == "__main__":

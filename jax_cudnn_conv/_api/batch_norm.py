@@ -99,7 +99,9 @@ def batch_norm(
     channels_first: bool = False,
     implementation: str | None = None,
 ) -> tuple[Array, Array, Array]:
-    """activation(bn(x) + residual), with the mean and the biased variance that it used.
+    """`activation((x - mean) / sqrt(var + eps) * scale + bias + residual)`, with that mean and variance.
+
+    The first result has x's shape and type. The others are (C,), and the variance is the biased one.
 
     Args:
         x: (N, ..., C), or (N, C, ...) channels first.
@@ -109,7 +111,7 @@ def batch_norm(
         var: (C,).
         eps: added to the variance.
         residual: an array of x's shape, added before the activation.
-        activation: "relu", "relu6", "leaky_relu", "elu", "silu", "gelu", or a function.
+        activation: a name or a function, as for `conv`.
         alpha: leaky ReLU's slope or ELU's scale.
         inplace: keep y rather than x for the backward pass. Needs an invertible activation and no residual.
         mask: booleans that broadcast to x. False leaves a value out of the statistics.

@@ -87,7 +87,10 @@ def conv(
     precision: lax.PrecisionLike = None,
     implementation: str | None = None,
 ) -> Array:
-    """activation(x * kernel + bias + residual), in one, two or three dimensions.
+    """`activation(z + bias + residual)`, where z is the convolution in one, two or three dimensions.
+
+    `z[n, p, o]` is the sum of `x[n, p * strides + k * dilation - before, i] * kernel[k, i, o]` over the taps k
+    and the channels i of o's group. The result is (N, *spatial_out, C_out), or channels first like x.
 
     Args:
         x: (N, *spatial, C_in), or (N, C_in, *spatial) channels first. Without N it is one sample.
@@ -98,7 +101,9 @@ def conv(
         dilation: the kernel's dilation: an int, or one per spatial dimension.
         groups: the number of channel groups. C_in makes the convolution depthwise.
         residual: an array of the result's shape, added before the activation.
-        activation: "relu", "relu6", "leaky_relu", "elu", "silu", "gelu", or a function.
+        activation: "relu", "relu6", "leaky_relu", "elu", "silu" or "swish", "hard_swish", "gelu",
+            "gelu_exact", "sigmoid", "tanh", or `jax.nn`'s function of that name. Any other function is
+            applied unfused.
         alpha: leaky ReLU's slope or ELU's scale.
         channels_first: use PyTorch's layouts.
         precision: as in `lax`. float32 may use TF32 except at "highest".
@@ -128,15 +133,28 @@ def conv_transpose(
     precision: lax.PrecisionLike = None,
     implementation: str | None = None,
 ) -> Array:
-    """The adjoint of `conv` with the same kernel and arguments, then bias, residual and activation.
+    """`activation(z + bias + residual)`, where z is the adjoint of `conv` with the same kernel and arguments.
+
+    Each spatial size becomes `(size - 1) * stride - before - after + dilation * (k - 1) + 1 + output_padding`,
+    or `size * stride` with "SAME".
 
     Args:
+        x: (N, *spatial, C_in), or (N, C_in, *spatial) channels first. Without N it is one sample.
         kernel: (*K, C_out / groups, C_in), which is Flax's with `transpose_kernel=True` and not Flax's
             default; or (C_in, C_out / groups, *K) channels first.
+        bias: (C_out,).
         output_padding: lengthens the end of each spatial dimension, by less than max(stride, dilation).
         output_shape: instead of `output_padding`, a spatial size that `conv` maps to x's.
-
-    The other arguments are `conv`'s.
+        strides: an int, or one per spatial dimension.
+        padding: the convolution's, in any form that `conv` takes.
+        dilation: the kernel's dilation: an int, or one per spatial dimension.
+        groups: the number of channel groups.
+        residual: an array of the result's shape, added before the activation.
+        activation: a name or a function, as for `conv`.
+        alpha: leaky ReLU's slope or ELU's scale.
+        channels_first: use PyTorch's layouts.
+        precision: as in `lax`. float32 may use TF32 except at "highest".
+        implementation: None for the fastest, or "cudnn", "cuda" or "xla".
     """
     layout, x, kernel = data_and_kernel("x", x, kernel, channels_first)
     window = Window.of(kernel.shape, strides, padding, dilation, groups)
@@ -168,7 +186,20 @@ def conv_backward_data(
     precision: lax.PrecisionLike = None,
     implementation: str | None = None,
 ) -> Array:
-    """The gradient of `conv` with respect to an x of `input_shape`, given the result's gradient dy."""
+    """The gradient of `sum(conv(x, kernel) * dy)` with respect to x.
+
+    Args:
+        dy: an array of the shape of the convolution's result.
+        kernel: (*K, C_in / groups, C_out), or (C_out, C_in / groups, *K) channels first.
+        input_shape: the whole shape of x, and so of the result.
+        strides: an int, or one per spatial dimension.
+        padding: the convolution's, in any form that `conv` takes.
+        dilation: the kernel's dilation: an int, or one per spatial dimension.
+        groups: the number of channel groups.
+        channels_first: use PyTorch's layouts.
+        precision: as in `lax`. float32 may use TF32 except at "highest".
+        implementation: None for the fastest, or "cudnn", "cuda" or "xla".
+    """
     layout, dy, kernel = data_and_kernel("dy", dy, kernel, channels_first)
     window = Window.of(kernel.shape, strides, padding, dilation, groups)
     shape = layout.data_shape_in(
@@ -195,7 +226,20 @@ def conv_backward_filter(
     precision: lax.PrecisionLike = None,
     implementation: str | None = None,
 ) -> Array:
-    """The gradient of `conv` with respect to a kernel of `kernel_shape`, given the result's gradient dy."""
+    """The gradient of `sum(conv(x, kernel) * dy)` with respect to the kernel.
+
+    Args:
+        x: (N, *spatial, C_in), or (N, C_in, *spatial) channels first. Without N it is one sample.
+        dy: an array of the shape of the convolution's result.
+        kernel_shape: the whole shape of the kernel, and so of the result.
+        strides: an int, or one per spatial dimension.
+        padding: the convolution's, in any form that `conv` takes.
+        dilation: the kernel's dilation: an int, or one per spatial dimension.
+        groups: the number of channel groups.
+        channels_first: use PyTorch's layouts.
+        precision: as in `lax`. float32 may use TF32 except at "highest".
+        implementation: None for the fastest, or "cudnn", "cuda" or "xla".
+    """
     x, dy = arguments.array("x", x), arguments.array("dy", dy)
     shape = arguments.full_shape("kernel_shape", kernel_shape)
     layout = Layout.of("x", x, "kernel_shape", len(shape), channels_first)

@@ -89,8 +89,31 @@ def conv_batch_norm(
     precision: lax.PrecisionLike = None,
     implementation: str | None = None,
 ) -> tuple[Array, Array, Array]:
-    """`batch_norm(conv(x, kernel.astype(x.dtype)), ...)` by the fastest route: y, mean and variance.
+    """`batch_norm(conv(x, kernel.astype(x.dtype)), ...)` as one operation: y, the mean and the variance.
 
-    The bias, the residual and the activation are the norm's.
+    y has the shape of the convolution's result and x's type. The statistics are (C_out,).
+
+    Args:
+        x: (N, *spatial, C_in), or (N, C_in, *spatial) channels first. Without N it is one sample.
+        kernel: (*K, C_in / groups, C_out), or (C_out, C_in / groups, *K) channels first.
+        scale: the norm's, (C_out,); 1 if left out.
+        bias: the norm's, (C_out,); 0 if left out.
+        strides: an int, or one per spatial dimension.
+        padding: the convolution's, in any form that `conv` takes.
+        dilation: the kernel's dilation: an int, or one per spatial dimension.
+        groups: the number of channel groups.
+        mean: (C_out,). With `var`, it replaces the batch's statistics, and both have gradients.
+        var: (C_out,).
+        eps: added to the variance.
+        residual: an array of y's shape, added after the norm and before the activation.
+        activation: a name or a function, as for `conv`.
+        alpha: leaky ReLU's slope or ELU's scale.
+        inplace: keep y for the backward pass, and not the convolution's result. See `batch_norm`.
+        mask: booleans that broadcast to y. False leaves a value out of the statistics.
+        axis_name: take the statistics across this axis of `shard_map`, `pmap` or `vmap` too.
+        axis_index_groups: lists of indices along `axis_name` that share statistics.
+        channels_first: use PyTorch's layouts.
+        precision: as in `lax`. float32 may use TF32 except at "highest".
+        implementation: None for the fastest, or "cudnn", "cuda" or "xla".
     """
     return conv_batch_norm_with_count(**locals())[:3]

@@ -11,6 +11,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -19,12 +20,15 @@ from .activations import IDENTITY, Activation
 from .base import Axes, Pass, Result, RunPass, accumulator_type, present, spread
 
 
+# Every norm uses these several times, and jit traces and differentiates them once for each shape.
+@jax.jit
 def stack_rows(rows: Sequence[Array]) -> Array:
     """`jnp.stack`, which like its transpose fails unless explicit axes split all rows alike."""
     index = lax.broadcasted_iota(np.int32, (len(rows), *[1] * rows[0].ndim), 0)
     return functools.reduce(lax.add, (jnp.where(index == i, row[None], 0) for i, row in enumerate(rows)))
 
 
+@jax.jit
 def rows_of(stack: Array) -> list[Array]:
     """Unpacking an array directly has `jnp.stack` for its transpose."""
     return [stack[i] for i in range(len(stack))]

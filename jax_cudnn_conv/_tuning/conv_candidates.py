@@ -60,8 +60,11 @@ class ConvCandidates(Candidates):
 
     def _dense_kernels(self) -> list[Plan]:
         """Ours for tensor cores. They beat cuDNN only on some problems, so they must win a timing."""
-        is_dense = self.problem.geometry.groups == 1 < self.problem.channels_in
-        return self.configured(Plan("cuda")) if is_dense and not self.forced else []
+        problem = self.problem
+        if self.forced or not problem.geometry.groups == 1 < problem.channels_in:
+            return []
+        tried = [(), *forms.filling_a_tile(problem)] if problem.pass_.epilogue else [()]
+        return [plan for form in tried for plan in self.configured(Plan("cuda", form))]
 
     def is_never_fused(self) -> bool:
         """Moments cost cuDNN's epilogue about as much as our own pass."""

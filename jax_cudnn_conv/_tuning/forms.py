@@ -118,6 +118,15 @@ def further(problem: Problem) -> list[Form]:
     return _usable(problem, forms)
 
 
+def filling_a_tile(problem: Problem) -> list[Form]:
+    """For a 1x1 fprop from few channels, the form whose pixels lie side by side until they fill a tile."""
+    geometry = problem.geometry
+    most = 2 ** (max(1, FULL_TILE // problem.channels_in).bit_length() - 1)
+    block = (*[1] * (geometry.rank - 1), math.gcd(geometry.input_size[-1], most))
+    applies = problem.op == "fprop" and is_product(problem.bare()) and not problem.pass_.epilogue.moments
+    return [(PixelBlocks(block, block),)] if applies and block[-1] > 1 else []
+
+
 def last_resorts(problem: Problem) -> list[Form]:
     """Forms for when cuDNN has no engine for any other."""
     padded = any(map(any, problem.geometry.padding))

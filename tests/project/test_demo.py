@@ -1,9 +1,7 @@
 """The demo, and the photographs that the examples train on."""
 
 import re
-from functools import partial
 
-import jax
 import numpy as np
 import pytest
 from PIL import Image
@@ -20,21 +18,14 @@ def test_demo_learns_and_reports(tmp_path, capsys):
     printed = capsys.readouterr()
     first, last = map(float, re.search(r"([\d.]+) at first, ([\d.]+) at the end", printed.out).groups())
     assert last < first / 3
-    assert re.search(r"One step: [\d.]+ ms, and [\d.]+ ms in plain JAX", printed.out)
+    assert re.search(r"One step: [\d.]+ ms, and [\d.]+ ms without accelerate", printed.out)
+    assert "3 x  conv, batch norm, leaky_relu" in printed.out
     assert {"fprop", "dgrad", "wgrad"} <= set(re.findall(r"[a-z]+", printed.out))
     assert "60/60" in printed.err
     shown = load_patches(1, 160, seed=1)[0]
     original, rebuilt = np.hsplit(np.asarray(Image.open(tmp_path / "demo.png"))[2:162, 2:322] / 255, 2)
     np.testing.assert_allclose(original, shown, atol=1e-6)
     assert 0 < np.mean((rebuilt - shown) ** 2) < np.mean((0.5 - shown) ** 2)
-
-
-def test_plain_jax_runs_the_same_network():
-    params, images = [(k, b + 0.1) for k, b in jax.device_get(demo.initial_params())], load_patches(2, 16)
-    ours, plain = (
-        jax.jit(partial(demo.reconstruct, f))(params, images) for f in (demo.our_layer, demo.plain_layer)
-    )
-    np.testing.assert_allclose(ours, plain, atol=2**-5 if jax.default_backend() == "gpu" else 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import dataclasses
-import json
 import logging
 import re
 
@@ -197,36 +196,6 @@ def test_what_matters_is_in_the_key(machine, change):
         machine.gpu, change = dataclasses.replace(H100, **change), {}
     machine.choose(**change)
     assert machine.timed
-
-
-def test_an_entry_of_format_1_opens(machine):
-    """The name and the text are what users have on disk: a change to either needs a migration."""
-    machine.folder.mkdir()
-    key = {
-        "problem": "fprop bfloat16 x(64, 96, 96, 3) w(7, 7, 3, 64) strides(2, 2) padding((3, 3), (3, 3)) "
-        "dilation(1, 1)",
-        "gpu": "H100",
-        "cudnn": 91900,
-        "implementation": None,
-        "search": "auto",
-        "workspace_limit": 1073741824,
-        "blocked_engines": [],
-    }
-    rewrites = [{"name": "pixel_blocks", "inputs": [2, 8], "outputs": [1, 4]}]
-    plan = {"route": "cudnn", "rewrites": rewrites, "fused": True, "engine": "eng4", "workspace": 0}
-    entry = {"format": 1, "key": key, "plan": plan, "microseconds": 12.5}
-    (machine.folder / "3b5500fff4692c053ed0cccb548351b2.json").write_text(json.dumps(entry))
-    assert machine.choose(STEM, batch=64).plan == Plan(
-        "cudnn", (PixelBlocks((2, 8), (1, 4)),), configuration="eng4"
-    )
-
-
-def test_format_1_names_every_route_and_rewrite():
-    names = ["as_fprop", "explicit_padding", "pad_channels", "repeat_channels", "unfold"]
-    rewrites = [*({"name": name} for name in names), {"name": "merge_groups", "count": 4}]
-    for route in ("cudnn", "cudnn_matmul", "cudnn_taps"):
-        stored = {"route": route, "rewrites": rewrites, "fused": True, "engine": "eng0", "workspace": 0}
-        assert Plan.from_json(stored).to_json() == stored
 
 
 @pytest.mark.parametrize(

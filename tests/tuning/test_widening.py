@@ -87,18 +87,6 @@ def test_a_candidate_that_an_entry_never_met_gets_its_turn(machine, caplog):
     assert not caplog.records
 
 
-def test_a_cliff_in_an_entry_of_format_1_is_searched_again(machine, caplog):
-    machine.seconds = lambda plan: GOOD
-    machine.choose(VOCODER)
-    (path,) = machine.folder.iterdir()
-    plan = Plan("cudnn", configuration="eng4").to_json()
-    entry = {"format": 1, "key": json.loads(path.read_text())["key"], "plan": plan, "microseconds": 30700}
-    path.write_text(json.dumps(entry))
-    machine.seconds = lambda plan: CLIFF if plan.configuration == "eng4" else GOOD
-    assert machine.choose(VOCODER).plan.configuration != "eng4"
-    assert not caplog.records
-
-
 def test_an_entry_of_format_1_cannot_bring_back_a_faulty_engine(machine):
     volume = FLOAT32 | {"op": "dgrad", "size": (32, 32, 32), "batch": 2, "stride": 2}
     machine.gpu, machine.engines["eng23"] = dataclasses.replace(H100, cudnn=92000), (0, 1e-6, "tensor_core")

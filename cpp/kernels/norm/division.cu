@@ -6,7 +6,8 @@
 namespace jcc {
 namespace {
 
-constexpr int kMostLanes = 32;
+constexpr int kLeastLanes = 4, kMostLanes = 32;
+constexpr int64_t kCachedBytes = 16 << 20;
 constexpr double kFullEnough = 0.85;
 
 // How many pixels make a row of whole wide accesses, if that divides the pixels.
@@ -27,6 +28,15 @@ void DivideNorm(NormArgs& args, int64_t pixels, bool masked, int cores) {
   Tiling& tiling = args.tiling = Tiling::Across(args.columns, itemsize, access_bytes, kMostLanes);
 
   const int64_t resident = int64_t{cores} * kResidentBlocks;
+  // A small batch is mostly launches. If narrow blocks of whole samples fill the GPU, no merge is needed.
+  if (args.samples * pixels * args.channels * itemsize <= kCachedBytes) {
+    for (Tiling narrow = tiling; narrow.lanes >= kLeastLanes; narrow.lanes /= 2) {
+      if (narrow.BlocksAcross(args.columns) * args.samples >= cores) {
+        tiling = narrow;
+        return;
+      }
+    }
+  }
   const int64_t tiles = CeilDiv(args.rows, tiling.BlockRows() * kRowsInFlight);
   tiling.blocks = std::min<int64_t>(tiles, tiling.BlocksDown(args.columns, resident / args.samples));
   // Whole samples seldom fill one wave, so they are cut finer until the last wave is nearly full.

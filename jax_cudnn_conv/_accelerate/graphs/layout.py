@@ -127,6 +127,7 @@ class Layout:
         dimensions = (0, len(self.image) - 1)[-sums.ndim :]
         ordered = sorted((digit for digit in self.digits if digit.dimension in dimensions), key=_place)
         sums = sums.reshape([digit.size for digit in ordered])
-        sums = sums.sum([i for i, digit in enumerate(ordered) if digit not in kept])
+        if summed := [i for i, digit in enumerate(ordered) if digit not in kept]:
+            sums = sums.sum(summed)
         shape = [size for axis, size in enumerate(self.shape) if axis not in axes]
         return _reordered(sums, [digit for digit in ordered if digit in kept], kept).reshape(shape)

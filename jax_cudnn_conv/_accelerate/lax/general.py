@@ -30,6 +30,20 @@ def conv_general_dilated(
 
     Floating-point convolutions in one to three spatial dimensions run as a native pass, whatever their
     dimension numbers and dilations. The others are left to lax. Both modes of autodiff work.
+
+    Args:
+        lhs: the input, with a batch, features and the spatial dimensions.
+        rhs: the kernel, with output features, input features and the spatial dimensions.
+        window_strides: one for each spatial dimension.
+        padding: "SAME", "SAME_LOWER", "VALID", or a (before, after) pair for each spatial dimension.
+        lhs_dilation: the spacing of the input's values, which makes a transposed convolution.
+        rhs_dilation: the spacing of the kernel's values.
+        dimension_numbers: the order of the axes of `lhs`, `rhs` and the result; channels first if left out.
+        feature_group_count: the number of groups of input features.
+        batch_group_count: the number of groups of the batch.
+        precision: float32 may use TF32 except at "highest".
+        preferred_element_type: the type of the sums and of the result.
+        out_sharding: the result's, under explicit sharding.
     """
     return _convolve(
         lhs,

@@ -51,34 +51,55 @@ def coefficients_of(nodes: Sequence[Node]) -> list[Value]:
     return [value for node in nodes for value in node.inputs if not value.is_image]
 
 
-class Affine(NamedTuple):
-    """`(z - center) * gain + shift`, with arrays that broadcast to (N, C)."""
+def _plus(a: Any, b: Any) -> Any:
+    return b if a is None else a if b is None else a + b
 
-    center: Any = 0.0
-    gain: Any = 1.0
-    shift: Any = 0.0
+
+def _times(a: Any, b: Any) -> Any:
+    return b if a is None else a if b is None else a * b
+
+
+class Affine(NamedTuple):
+    """`(z - center) * gain + shift`, with arrays that broadcast to (N, C). None leaves a step out."""
+
+    center: Any = None
+    gain: Any = None
+    shift: Any = None
 
     @classmethod
     def along(cls, path: Path, arrays: Mapping[Value, Any], dtype: Any) -> "Affine":
-        """What is added before any scaling goes into the center, where it loses no digits."""
-        (center, gain, shift), is_scaled = cls(), False
+        affine = cls()
         for node in path:
             for value in coefficients_of([node]):
                 term = jnp.asarray(arrays[value], dtype).reshape(value.shape[:1] + value.shape[-1:])
-                if node.op == "mul":
-                    gain, shift, is_scaled = gain * term, shift * term, True
-                elif node.op == "div":
-                    gain, shift, is_scaled = gain / term, shift / term, True
-                elif node.op == "sub" and value is node.inputs[0]:
-                    gain, shift, is_scaled = -gain, term - shift, True
-                elif is_scaled:
-                    shift = shift + term if node.op == "add" else shift - term
+                if node.op in ("mul", "div"):
+                    affine = affine.times(term if node.op == "mul" else 1 / term)
+                elif node.op == "add":
+                    affine = affine.plus(term)
+                elif value is node.inputs[0]:
+                    affine = affine.times(-1.0).plus(term)
                 else:
-                    center = center - term if node.op == "add" else center + term
-        return cls(center, gain, shift)
+                    affine = affine.plus(-term)
+        return affine
+
+    def times(self, factor: Any) -> "Affine":
+        return Affine(
+            self.center, _times(self.gain, factor), None if self.shift is None else self.shift * factor
+        )
+
+    def plus(self, term: Array) -> "Affine":
+        """What is added before any scaling goes into the center, where it loses no digits."""
+        if self.gain is None:
+            return self._replace(center=_plus(self.center, -term))
+        return self._replace(shift=_plus(self.shift, term))
+
+    def rows(self, zeros: Array) -> Array:
+        """Center, gain and shift. Adding the zeros broadcasts them, and keeps the batch's sharding."""
+        gain = 1.0 if self.gain is None else self.gain
+        return stack_rows([_plus(row, zeros) for row in (self.center, gain, self.shift)])
 
     def __call__(self, z: Array) -> Array:
-        return (z - self.center) * self.gain + self.shift
+        return _plus(_times(z if self.center is None else z - self.center, self.gain), self.shift)
 
 
 @dataclasses.dataclass
@@ -121,16 +142,16 @@ class Sum:
         """The node's result. The moments are (3, C) or (3, N, C), and no mean is squared uncentred."""
         (result,), per_sample = self.node.outputs, self.node.params["per_sample"]
         arrays = dict(zip(coefficients_of(self.steps), coefficients))
-        count, mean, var = rows_of(moments if moments.ndim == 3 else moments[:, None])
+        count, mean, var = rows_of(moments.reshape(3, *moments.shape[1:-1] or (1,), moments.shape[-1]))
         outer, *factors = (Affine.along(path, arrays, mean.dtype) for path in (self.outer, *self.factors))
         if factors:
             first, second = factors
-            mean = var * first.gain * second.gain + first(mean) * second(mean)
+            mean = _times(_times(var, first.gain), second.gain) + first(mean) * second(mean)
         mean = outer(mean)
         if self.node.op == "sum":
             sums = count * mean
             return self.node.params["finish"](sums if per_sample else sums.sum(0)).astype(result.dtype)
-        var = var * outer.gain * outer.gain
+        var = _times(_times(var, outer.gain), outer.gain)
         if not per_sample:
             common = mean.mean(0, keepdims=True)
             count, mean, var = count.sum(0), common[0], (var + jnp.square(mean - common)).mean(0)

@@ -84,15 +84,13 @@ class ModelNorm(Norm):
         return Affine.along(self.path, dict(zip(needed, arrays)), self.moments.dtype)
 
     def coefficients(self, moments: Any, parameters: Any) -> tuple[Array, Any]:
-        # Adding zeros broadcasts, and keeps the batch's sharding.
         shape = (self.source.shape[0] if self.per_sample else 1, self.source.shape[-1])
         zeros = (
             jnp.zeros(shape, self.moments.dtype)
             if moments is None
             else jnp.zeros_like(moments[0]).reshape(shape)
         )
-        rows = stack_rows([row + zeros for row in self.affine(moments, parameters)])
-        return rows.reshape(self.moments.shape), None
+        return self.affine(moments, parameters).rows(zeros).reshape(self.moments.shape), None
 
     def as_gate(self, sums: Array, parameters: Any) -> Array:
         """The gain of a norm that only multiplies, and that uses only the means."""

@@ -11,6 +11,7 @@ import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from ..._passes.activations import IDENTITY, Activation
@@ -27,6 +28,7 @@ from ..differentiation import with_backward
 from ..norms import Coefficients
 
 _TF32_BITS, _BFLOAT16_BITS = 10, 7
+_TILE_CHANNELS = 64
 _LARGE_MEAN = 4  # In deviations.
 
 
@@ -101,6 +103,23 @@ def _normalised(
     return run_pass(pass_, x, kernel, gain, shift - center * gain, residual)[0]
 
 
+def _input_gradient(chain: Chain, g: Array, x: Array, matrices: list[Array], shift: Array) -> Array:
+    """Narrow pixels go side by side, with block-diagonal matrices, until they fill a tile."""
+    *outer, width, channels = x.shape
+    count = math.gcd(width, 2 ** (max(1, _TILE_CHANNELS // channels).bit_length() - 1))
+    matrix = jnp.concatenate([_block_diagonal(part, count) for part in matrices]).astype(x.dtype)
+    g, folded = (image.reshape(*outer, width // count, count * image.shape[-1]) for image in (g, x))
+    (dx,) = run_pass(GramBackward(options=chain.options), g, folded, matrix, jnp.tile(shift, count))
+    return dx.reshape(x.shape)
+
+
+def _block_diagonal(matrix: Array, count: int) -> Array:
+    if count == 1:
+        return matrix
+    blocks = jnp.where(np.eye(count, dtype=bool)[:, None, :, None], matrix[None, :, None, :], 0)
+    return blocks.reshape(count * len(matrix), -1)
+
+
 class _Kept(NamedTuple):
     x: Array
     w: Array  # The kernel as a float32 matrix.
@@ -158,8 +177,7 @@ def _backward(chain: Chain, conv: ConvPass, has_residual: bool, kept: _Kept, cot
     gained, _ = _in_two_terms(w * gain[None], _BFLOAT16_BITS)
     rounded = jnp.where(gain[None] == 0, w, gained / jnp.where(gain == 0, 1, gain)[None])
     through_variance = _times_kernel(conv, rounded * slope[None], w.T).T
-    matrix = jnp.concatenate([gained.T, *_in_two_terms(through_variance, _BFLOAT16_BITS)]).astype(x.dtype)
     shift = (rounded * offset[None]).sum(1) - (x_mean[:, None] * through_variance).sum(0)
-    (dx,) = run_pass(GramBackward(options=chain.options), g, x, matrix, shift)
+    dx = _input_gradient(chain, g, x, [gained.T, *_in_two_terms(through_variance, _BFLOAT16_BITS)], shift)
     dkernel = dw.reshape(*conv.geometry.kernel_size, *dw.shape).astype(x.dtype)
     return Operands([dx], dkernel, norm=dnorm, residual=g if has_residual else None)
