@@ -9,7 +9,7 @@ from benchmarks.problems import Conv, floor_ms
 from benchmarks.unseen import named_layer
 
 LAYERS = 210
-# Of a layer with its gradients on an H100. A shorter one is mostly launches, and a longer one is slow to time.
+# Of a layer with its gradients on an H100. Less is mostly launches, and more is slow to time.
 _LEAST_MS, _MOST_MS = 0.02, 0.4
 
 

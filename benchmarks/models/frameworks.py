@@ -50,7 +50,8 @@ def haiku_resnet50(shape: Shape, wrap: Wrap) -> Trainable:
         y, new = model.apply(_in_bfloat16(parameters), state, None, x)
         return y, jax.tree.map(lambda after, before: after.astype(before.dtype), new, state)
 
-    return Trainable(*model.init(jax.random.key(0), jnp.zeros((1, *shape[1:]))), apply)
+    parameters, state = model.init(jax.random.key(0), jnp.zeros((1, *shape[1:])))
+    return Trainable(parameters, state, apply)
 
 
 def equinox_resnet50(shape: Shape, wrap: Wrap) -> Trainable:

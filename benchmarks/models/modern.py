@@ -1,4 +1,4 @@
-"""Networks with other norms or none: classifiers, diffusion, segmentation, reinforcement learning and speech."""
+"""Networks with other norms or none, for classification, diffusion, segmentation, agents and speech."""
 
 from benchmarks.models.layers import CLASSES, Layers, Tensor
 

@@ -26,7 +26,7 @@ class Retracer:
     """The same jaxpr always gives the same new one, or every eager call would compile again."""
 
     def __init__(self, as_function: Callable[[Any], Any], concerns: Callable[[core.JaxprEqn], bool]) -> None:
-        """`as_function` gives what to trace in place of a closed jaxpr with an equation that it `concerns`."""
+        """`as_function` gives what to trace in place of a jaxpr with an equation that it `concerns`."""
         self._as_function, self._concerns = as_function, concerns
         self._known: weakref.WeakKeyDictionary[Any, dict[Options, Any]] = weakref.WeakKeyDictionary()
 

@@ -89,8 +89,8 @@ def conv(
 ) -> Array:
     """`activation(z + bias + residual)`, where z is the convolution in one, two or three dimensions.
 
-    `z[n, p, o]` is the sum of `x[n, p * strides + k * dilation - before, i] * kernel[k, i, o]` over the taps k
-    and the channels i of o's group. The result is (N, *spatial_out, C_out), or channels first like x.
+    `z[n, p, o]` is the sum of `x[n, p * strides + k * dilation - before, i] * kernel[k, i, o]` over the
+    taps k and the channels i of o's group. The result is (N, *spatial_out, C_out), or channels first.
 
     Args:
         x: (N, *spatial, C_in), or (N, C_in, *spatial) channels first. Without N it is one sample.
@@ -135,8 +135,8 @@ def conv_transpose(
 ) -> Array:
     """`activation(z + bias + residual)`, where z is the adjoint of `conv` with the same kernel and arguments.
 
-    Each spatial size becomes `(size - 1) * stride - before - after + dilation * (k - 1) + 1 + output_padding`,
-    or `size * stride` with "SAME".
+    Each spatial size becomes `(size - 1) * stride - before - after + dilation * (k - 1) + 1`, or
+    `size * stride` with "SAME", plus `output_padding`.
 
     Args:
         x: (N, *spatial, C_in), or (N, C_in, *spatial) channels first. Without N it is one sample.

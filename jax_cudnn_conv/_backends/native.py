@@ -55,7 +55,7 @@ def call(
 
 @dataclasses.dataclass(frozen=True)
 class KernelCall:
-    """A call to one of our kernels: `Call` in cpp/handlers/call.h. Arrays are anything with a shape and dtype."""
+    """A call to one of our kernels: `Call` in cpp/handlers/call.h. An array needs only a shape and dtype."""
 
     kernel: str
     operands: dict[str, Any]
@@ -68,7 +68,7 @@ class KernelCall:
         return {name: np.array(value, np.float64, ndmin=1) for name, value in self.settings.items()}
 
     def workspace(self, limit: int) -> int:
-        """Has the kernel check the call, as it will before each launch, and returns the bytes that it needs."""
+        """Has the kernel check the call, as it will before each launch, and returns the bytes it needs."""
         arrays = [(name, str(v.dtype), v.shape) for name, v in (self.operands | self.results).items()]
         numbers = {name: values.tolist() for name, values in self._numbers.items()}
         try:

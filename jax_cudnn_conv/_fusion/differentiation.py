@@ -1,8 +1,8 @@
 """Gives a function with a hand-written backward pass forward mode as well.
 
-The reverse rule is a `jax.custom_vjp`. Around it, the tangent is one linear primitive that holds the pullback.
-Transposed, it runs the pullback. Evaluated, it runs the pullback's transpose, so forward mode needs no array
-that reverse mode does not keep.
+The reverse rule is a `jax.custom_vjp`. Around it, the tangent is one linear primitive that holds the
+pullback. Transposed, it runs the pullback. Evaluated, it runs the pullback's transpose, so forward mode needs
+no array that reverse mode does not keep.
 """
 
 import functools

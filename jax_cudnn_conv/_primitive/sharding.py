@@ -27,7 +27,7 @@ def _result_specs(results: Sequence[Result], batch: Any) -> tuple[P, ...]:
     return _specs([result.axes for result in results], batch)
 
 
-def _batch_split(axes_of: Iterable[Axes], specs: Iterable[Sequence[Any]]) -> Any:
+def _batch_split(axes_of: Iterable[Axes], specs: Iterable[Any]) -> Any:
     """The mesh axes that split the batch, if any."""
     splits = (
         spec[axes.batch]

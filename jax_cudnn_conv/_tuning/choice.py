@@ -76,7 +76,7 @@ def _run_stage(search: Search, heats: list[Heat], budget: float) -> Timed | None
 
 
 def _search(candidates: Candidates, stages: list[Stage], former: Plan | None) -> cache.Entry | None:
-    """Runs stages until the winner is good enough. The `former` winner runs in the first."""
+    """Runs stages until the winner is good enough. The `former` winner competes again."""
     problem = candidates.problem
     search = Search(
         str(problem),
@@ -84,7 +84,8 @@ def _search(candidates: Candidates, stages: list[Stage], former: Plan | None) ->
         functools.partial(trials.whole, problem),
         candidates.overhead,
     )
-    winner, beaten, spent, disturbed = None, set(), 0.0, False
+    winner, spent, disturbed = None, 0.0, False
+    beaten: set[str] = set()
     extra = candidates.one_by_one([former] if former else [])
     for stage in stages:
         if winner and winner.seconds <= stage.bar:

@@ -1,4 +1,4 @@
-"""The entries in format_1/ were written by version 0.1.0 on an H100. Users have such files, so they must open."""
+"""The entries in format_1/ were written by version 0.1.0 on an H100. Users have such files."""
 
 import dataclasses
 import shutil

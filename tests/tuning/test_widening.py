@@ -1,4 +1,4 @@
-"""The search looks further when its winner is far from the estimate, and knows when an entry is out of date."""
+"""The search looks further when its winner is far from the estimate, and knows when an entry is stale."""
 
 import dataclasses
 import json

@@ -87,10 +87,8 @@ def find_layouts(graph: Graph, broadcasts: Broadcasts) -> dict[Value, Layout]:
             neighbours[node.outputs[0]].append((x, backwards))
 
     def spread(seeds: list[Value]) -> None:
-        pending: collections.deque[tuple[Value, Step, Any]] = collections.deque(
-            (value, Layout.channels_last, value.shape)
-            for value in seeds  # type: ignore[misc]
-        )
+        # Each value comes with how to find its layout, and from what.
+        pending = collections.deque[Any]((value, Layout.channels_last, value.shape) for value in seeds)
         while pending:
             value, step, source = pending.popleft()
             if value in layouts or not _has_pixels(value) or broadcasts.undone(value) is not value:

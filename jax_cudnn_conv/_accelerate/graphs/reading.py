@@ -18,8 +18,8 @@ Bind = Callable[..., Sequence[Any]]
 
 ELEMENTWISE = frozenset(
     """abs activation add add_any and clamp convert_element_type copy cos div eq erf erfc exp expm1 ge gt
-    integer_pow le log log1p logistic lt max min mul ne neg not or pow pvary rsqrt select_n sign sin sqrt square
-    stop_gradient sub tanh""".split()  # noqa: SIM905
+    integer_pow le log log1p logistic lt max min mul ne neg not or pow pvary rsqrt select_n sign sin sqrt
+    square stop_gradient sub tanh""".split()  # noqa: SIM905
 )
 
 

@@ -5,6 +5,7 @@ A value inside a chain is never stored, so a link joins only if nothing outside 
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 from ..._base.options import current_options
 from ..._fusion.chain import Chain
@@ -28,10 +29,9 @@ class Match:
     residual: Value | None = None
     gate: ModelNorm | None = None
 
-    def extended(self, nodes: Path | set[Node], **links: object) -> "Match":
-        return dataclasses.replace(
-            self, nodes=self.nodes.union(nodes), chain=dataclasses.replace(self.chain, **links)
-        )  # type: ignore[arg-type]
+    def extended(self, nodes: Path | set[Node], **links: Any) -> "Match":
+        chain = dataclasses.replace(self.chain, **links)
+        return dataclasses.replace(self, nodes=self.nodes.union(nodes), chain=chain)
 
     @property
     def measures(self) -> bool:
@@ -128,7 +128,8 @@ class Matcher:
             is_widened = source.op == "convert_element_type" and not holds(source.operand.dtype, source.dtype)
             if source.dtype == last.dtype and not is_widened:
                 yield source, path
-            source, path = parent(source), [source.node, *path]
+            path = [source.node, *path]
+            source = parent(source)
 
     def _normalised(self, y: Value, last: Value) -> Match | None:
         for source, path in reversed(list(self._sources(y, last))):

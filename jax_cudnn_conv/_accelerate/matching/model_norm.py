@@ -15,7 +15,7 @@ from .affine import Affine, Path, Sum, coefficients_of
 
 
 class ModelNorm(Norm):
-    """The affine path from a source image, with all that lies between the source's sums and its coefficients."""
+    """The affine path from a source image, with the arithmetic from its sums to the coefficients."""
 
     def __init__(self, source: Value, path: Path) -> None:
         self.source, self.path = source, path

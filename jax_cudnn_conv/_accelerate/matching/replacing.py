@@ -13,11 +13,11 @@ from ..._fusion.strategies import parts, run_chain
 from ..graphs.graph import Graph, Node, Origin, Value, define
 from .chains import Match, Matcher
 
+# Here they hold a graph's values in place of arrays.
+_Operands: Any = Operands
 
-def _add_node(
-    chain: Chain, operands: Operands, ys: Sequence[Value], moments: list[Value], origin: Origin
-) -> None:
-    """`operands` holds values in place of arrays."""
+
+def _add_node(chain: Chain, operands: Any, ys: Sequence[Value], moments: list[Value], origin: Origin) -> None:
     inputs, structure = jax.tree.flatten(operands)
 
     def apply(*arrays: Array) -> list[Any]:
@@ -29,7 +29,7 @@ def _add_node(
 
 
 def _replace(match: Match, y: Value) -> None:
-    operands = Operands([match.x], match.conv.inputs[1] if match.conv else None, residual=match.residual)
+    operands = _Operands([match.x], match.conv.inputs[1] if match.conv else None, residual=match.residual)
     if match.bias:
         bias = Value(y.shape[-1:], y.dtype)
         operands = operands._replace(
@@ -53,10 +53,10 @@ def _take_in_what_comes_before(node: Node, users: dict[Value, set[Node]]) -> Non
     """An upsampling or a concatenation that feeds nothing but this chain or convolution."""
     if node.op == "conv":
         conv = node.params["pass_"]
-        chain, operands = Chain(conv.options, conv=conv), Operands(node.inputs[:1], node.inputs[1])  # type: ignore[arg-type]
+        chain, operands = Chain(conv.options, conv=conv), _Operands(node.inputs[:1], node.inputs[1])
     else:
         chain, operands = node.params["chain"], node.params["operands"]
-    x: Any = operands.x
+    x = operands.x
     y, *moments = node.outputs
     if users[x] != {node} or node.inputs.count(x) > 1:
         return

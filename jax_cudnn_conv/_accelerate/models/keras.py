@@ -37,7 +37,7 @@ def accelerate(model: Any) -> Any:
 
 def _with_same_layers(model: Any) -> Any:
     """A shallow copy that can be built and compiled without any effect on `model`."""
-    new = type(model).__new__(type(model))
+    new = type(model).__new__(type(model))  # type: ignore[call-overload]
     own = {"build", "_tracker"}  # `__new__` has bound these to the new model.
     for store in new._tracker.config:
         own.add(f"_{store}")

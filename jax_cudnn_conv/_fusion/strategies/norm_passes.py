@@ -176,7 +176,8 @@ class _Passes:
             )
             (dx,), dkernel = run_pass(apply, *shared), None
             if chain.conv:
-                dx, dkernel = chain.conv.operand_gradients(run_pass, *kept.conv_operands, dx)
+                x, kernel = kept.conv_operands
+                dx, dkernel = chain.conv.operand_gradients(run_pass, x, kernel, dx)
         return Operands([dx], dkernel, norm=dnorm, residual=dy if self.has_residual else None, gate=dgate)
 
 

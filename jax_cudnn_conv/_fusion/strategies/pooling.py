@@ -1,7 +1,7 @@
 """A pool without a norm.
 
-Max pooling commutes with a bias and with an activation that never falls, so those run on the pooled image. The
-backward pass then keeps nothing of the convolution's size.
+Max pooling commutes with a bias and with an activation that never falls, so those run on the pooled image.
+The backward pass then keeps nothing of the convolution's size.
 """
 
 import functools
