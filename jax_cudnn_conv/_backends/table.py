@@ -5,6 +5,7 @@ from typing import Any
 
 from .._passes.base import Pass
 from .cuda import OwnKernels
+from .cudnn.channels_first import ChannelsFirst
 from .cudnn.conv import Convolution
 from .cudnn.matmul import Product
 from .cudnn.norm import WholeNorm
@@ -29,5 +30,13 @@ class Xla(Backend):
 
 BACKENDS: dict[str, Backend] = {
     backend.name: backend
-    for backend in (Convolution(), Product(), TapProducts(), WholeNorm(), OwnKernels(), Xla())
+    for backend in (
+        Convolution(),
+        ChannelsFirst(),
+        Product(),
+        TapProducts(),
+        WholeNorm(),
+        OwnKernels(),
+        Xla(),
+    )
 }

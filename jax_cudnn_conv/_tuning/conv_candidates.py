@@ -43,6 +43,9 @@ class ConvCandidates(Candidates):
     def _bare(self, backend: str, form: Form) -> Plan:
         return Plan(backend, form, fused=not self.problem.pass_.epilogue)
 
+    def _fits(self, plan: Plan) -> bool:
+        return plan.copied_bytes(self.problem) <= self.problem.options.workspace_limit
+
     def _fused(self) -> Plan:
         flips = self.problem.op == "dgrad" and max(self.problem.geometry.strides) == 1
         return Plan("cudnn", (AsFprop(),) if flips else ())
@@ -120,7 +123,7 @@ class ConvCandidates(Candidates):
             return True
         if min(time - cost.launch_seconds(form) for form, time in estimates.items()) < _LEAST_SECONDS:
             return False
-        return narrow or seconds < _MOST_PRODUCT_SECONDS or not is_product(problem)
+        return narrow or seconds < _MOST_PRODUCT_SECONDS or not (is_product(problem) and problem.is_aligned)
 
     def stages(self) -> list[Stage]:
         estimates = {form: cost.estimate(self.problem, form) for form in self.ranked}
@@ -164,6 +167,9 @@ class ConvCandidates(Candidates):
 
     def _further_heats(self) -> list[Heat]:
         plain = [self._heat(Plan("cudnn"), self._passed_over)] if () in self.ranked else []
+        transposed = Plan("cudnn_channels_first")
+        if plain and self.problem.geometry.groups > 1 and self._fits(transposed):
+            plain.append(self._heat(transposed, self._plausible))
         return plain + [
             heat
             for form in forms.further(self.problem) + self.ranked[: 2 * _AUTO_FORMS]
@@ -181,7 +187,7 @@ class ConvCandidates(Candidates):
 
     def _plausible(self, plans: list[Plan]) -> list[Plan]:
         """Far down cuDNN's list are engines without tensor cores, which take up to 10,000 times the best."""
-        is_convolution = plans and plans[0].backend == "cudnn"
+        is_convolution = plans and plans[0].backend in ("cudnn", "cudnn_channels_first")
         if is_convolution and cost.estimate(self.problem, plans[0].form) >= _MOST_SECONDS_FOR_ANY_ENGINE:
             fast = self.on_tensor_cores(plans)
             plans = [
@@ -238,8 +244,7 @@ class ConvCandidates(Candidates):
         else:
             heats = [heat for form in self._likely_forms() for heat in self._heats_of(form)]
         taps = Plan("cudnn_taps")
-        fits = taps.copied_bytes(problem) <= problem.options.workspace_limit
-        if fits and forms.kernel_outweighs(problem, problem.channels_out):
+        if self._fits(taps) and forms.kernel_outweighs(problem, problem.channels_out):
             heats.insert(1, self._heat(taps, self.precompiled))
         heats = self.one_by_one(self.own_kernels()) + heats + self.one_by_one(self._dense_kernels())
         return heats + (self._xla() if self.exhaustive else [])

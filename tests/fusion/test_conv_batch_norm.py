@@ -209,4 +209,5 @@ def test_a_large_result_from_a_small_input_is_recomputed_rather_than_kept(proble
     assert keeps_the_wide_output(problem)
     monkeypatch.setattr("jax_cudnn_conv._fusion.strategies.recompute._LEAST_OUTPUTS", 0)
     assert not keeps_the_wide_output(problem)
+    assert not keeps_the_wide_output(problem.but(implementation="cudnn", mask=None))
     problem.check()

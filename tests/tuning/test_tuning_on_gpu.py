@@ -9,6 +9,7 @@ import pytest
 from support.planning import make_problem, random_operands
 
 import jax_cudnn_conv as jcc
+from jax_cudnn_conv._backends import hardware
 from jax_cudnn_conv._backends.cudnn.graph import ACTIVATIONS
 from jax_cudnn_conv._passes.activations import Activation
 from jax_cudnn_conv._passes.conv import Epilogue
@@ -115,6 +116,24 @@ def test_unfolded_on_cudnn(op):
     assert plan.backend == "cudnn_matmul"
     assert op != "wgrad" or plan == shortlisted(candidates)[0]
     assert_right(problem, candidates.built(plan))
+
+
+@pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad"])
+@pytest.mark.parametrize("size", [(19,), (9, 12), (4, 5, 6)])
+def test_channels_first_on_cudnn(op, size):
+    problem = make_problem(op, size, 3, padding=(1, 1), channels=(96, 80), groups=2)
+    candidates = choice.candidates_of(problem)
+    plans = candidates.precompiled(candidates.configured(Plan("cudnn_channels_first")))
+    assert_right(problem, next(filter(None, map(candidates.built, plans))))
+
+
+def test_narrow_pixels_side_by_side_on_our_kernel():
+    if hardware.gpu().architecture != 90:
+        pytest.skip("needs another GPU")
+    epilogue = Epilogue(bias=True, residual=True, scale=True, activation=Activation("silu"))
+    problem = make_problem("fprop", (9, 12), 1, channels=(16, 96), epilogue=epilogue)
+    (form,) = forms.filling_a_tile(problem)
+    assert_right(problem, Plan("cuda", form, configuration="tile128"))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])

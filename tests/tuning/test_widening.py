@@ -51,6 +51,17 @@ def test_a_bad_winner_widens_it(machine, is_fast):
     assert machine.choose(VOCODER).reason == "timed, from the cache"
 
 
+def test_groups_are_tried_channels_first(machine):
+    machine.seconds = lambda plan: 1e-6 if plan.backend == "cudnn_channels_first" else CLIFF
+    speech = {"op": "wgrad", "size": (244,), "kernel": 19, "channels": (768, 768), "groups": 16, "batch": 32}
+    assert machine.choose(speech).plan.backend == "cudnn_channels_first"
+
+
+def test_a_large_product_is_timed_if_its_channels_are_not_aligned(machine):
+    machine.seconds = lambda plan: 1e-5 if plan.form else 1e-3
+    assert machine.choose(FLOAT32, kernel=1, channels=(512, 150)).plan.form
+
+
 def test_the_rules_avoid_a_form_without_tensor_cores(machine):
     machine.takes = lambda graph, engine: engine != "eng2" or "1 5" not in graph.splitlines()[-1]
     assert machine.choose(VOCODER, search="heuristic").plan.form == (PhasesToBatch(),)

@@ -22,14 +22,14 @@ from .graph import ACTIVATIONS, GraphWriter, Node, Tensor, listed
 _POINTWISE = {"scale": "multiply", "residual": "add", "bias": "add"}
 
 
-def _dims(problem: Problem, role: str) -> Shape:
+def dimensions(problem: Problem, role: str) -> Shape:
     """cuDNN has no 1D convolution. It wants a kernel's output channels first, and ignores other strides."""
     shape = problem.shape(role)
     first, *spatial, last = (shape[-1], *shape[:-1]) if role == "w" else shape
     return (first, *[1] * (2 - len(spatial)), *spatial, last)
 
 
-def _window(problem: Problem) -> list[str]:
+def window(problem: Problem) -> list[str]:
     axes = [Axis(1)] * (2 - problem.geometry.rank) + [axis.balanced() for axis in problem.geometry.axes]
     if any(min(axis.before, axis.after) < 0 for axis in axes):
         raise UnsupportedError("cuDNN has no negative padding")
@@ -58,14 +58,14 @@ class Convolution(ConvBackend):
     def graph(self, problem: Problem) -> str:
         dtype = problem.dtype
         writer = GraphWriter(dtype, *errata.ruled_out(problem, hardware.gpu()))
-        a_dims, b_dims, out_dims = (_dims(problem, role) for role in ROLES[problem.op])
+        a_dims, b_dims, out_dims = (dimensions(problem, role) for role in ROLES[problem.op])
         a, b = writer.input(a_dims, dtype), writer.input(b_dims, dtype)
         per_channel = (*[1] * (len(out_dims) - 1), out_dims[-1])
         others = [
             writer.input(per_channel if v.ndim == 1 else out_dims, v.dtype) for v in problem.operands[2:]
         ]
         out = writer.buffer(out_dims, problem.results[0].dtype)
-        writer.sequence(a, [(problem.op, [b], _window(problem)), *_epilogue(problem, others)], out)
+        writer.sequence(a, [(problem.op, [b], window(problem)), *_epilogue(problem, others)], out)
         if problem.pass_.epilogue.moments:
             for values in (out, writer.node("multiply", [out, out], [], writer.virtual(out))):
                 writer.node("sum", [values], [], writer.buffer(per_channel, np.float32))

@@ -30,9 +30,9 @@ _STRATEGIES: tuple[Any, ...] = (
     pooling,
     epilogue,
     fold,
-    norm_on_cudnn,
     gram,
     recompute,
+    norm_on_cudnn,
     norm_passes,
 )
 

@@ -10,7 +10,7 @@ import jax
 
 from ..._passes.conv import ROLES
 from ..chain import Chain, Operands, Outcome, RunChain
-from . import norm_passes
+from . import norm_on_cudnn, norm_passes
 
 _LEAST_OUTPUTS = 2**25
 _LEAST_GROWTH = 16
@@ -35,6 +35,8 @@ def _all_but_convolutions(primitive: Any, *_: Any, pass_: Any = None, **__: Any)
 
 def run(chain: Chain, operands: Operands, run_chain: RunChain) -> Outcome:
     def apart(operands: Operands) -> Outcome:
+        if norm_on_cudnn.takes(chain, operands):
+            return norm_on_cudnn.run(chain, operands, run_chain)
         return norm_passes.run(chain, operands, run_chain, in_epilogue=False)
 
     return jax.checkpoint(apart, policy=_all_but_convolutions)(operands)
