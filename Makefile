@@ -5,6 +5,7 @@
 #   PYTHON=python   use that environment as it is, after `pip install -e ".[dev]"` in it
 
 VENV ?= .venv
+PIP ?= $(VENV)/bin/python -m pip
 CUDA_EXTRA := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo ,cuda13)
 NATIVE := $(shell find cpp -type f)
 
@@ -37,5 +38,5 @@ check-install:
 $(VENV)/installed: pyproject.toml CMakeLists.txt $(NATIVE)
 	python3 -m venv $(VENV)
 	@echo "Installing. On Linux this downloads the CUDA compiler and compiles for a few minutes."
-	$(VENV)/bin/python -m pip install --editable ".[dev$(CUDA_EXTRA)]"
+	$(PIP) install --editable ".[dev$(CUDA_EXTRA)]"
 	touch $@

@@ -214,6 +214,8 @@ def random_network(seed):
     return f
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize(
+    "seed", [*range(10), *(pytest.param(n, marks=pytest.mark.gpu) for n in range(10, 16))]
+)
 def test_random_networks(seed):
     assert_fuses(random_network(seed), *ARGS)

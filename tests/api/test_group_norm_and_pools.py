@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.test_util import check_grads
 from support.programs import random
 from support.routes import forced
 
@@ -133,8 +134,6 @@ def test_a_very_large_window_runs_on_xla():
     ids=["max", "avg", "group"],
 )
 def test_both_modes_second_order_and_vmap(f, x64):
-    from jax.test_util import check_grads
-
     x = random(2, 2, 5, 5, 4).astype(np.float64)
     check_grads(jax.jit(jax.vmap(f)), (x,), 2, eps=1e-6)
     np.testing.assert_allclose(jax.vmap(f)(x)[1], f(x[1]), atol=1e-12)
