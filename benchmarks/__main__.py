@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import schedule, tables
-from benchmarks.cases import case_sets
 from benchmarks.results import Results
+from benchmarks.sets.cases import case_sets
 from benchmarks.tasks import CONTENDERS, DEFAULT_CONTENDERS, Task, select
 
 

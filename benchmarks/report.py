@@ -50,7 +50,7 @@ def draw_chart(machine: Row, rows: Sequence[Row]) -> Figure:
             if (cases := tables.entries(rows, name))
         },
     }
-    figure = Figure(figsize=(11, 4.6), layout="constrained")
+    figure = Figure(figsize=(11, 7.5), layout="constrained")
     legend = {}
     for axes, (title, panel) in zip(figure.subplots(1, 2), panels.items()):
         groups = {name: group for name, group in panel.items() if tables.speedups(group, "jcc")}

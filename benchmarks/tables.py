@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from statistics import geometric_mean
 
-from benchmarks.cases import case_sets
 from benchmarks.results import Row
+from benchmarks.sets.cases import case_sets
 from benchmarks.tasks import CONTENDERS, DEFAULT_CONTENDERS, WARM_SETS
 
 Entry = dict[str, Row]  # One case's rows, by contender.

@@ -37,7 +37,7 @@ def _environment(first: Task, caches: Path, warm: bool) -> dict[str, str]:
 def _serve(parent: Connection, first: Task, caches: Path, environment: dict[str, str], profile: bool) -> None:
     os.setsid()  # So that the compilers that it starts end with it.
     os.environ.update(environment)
-    framework = importlib.import_module(f"benchmarks.{CONTENDERS[first.contender].framework}_runner")
+    framework = importlib.import_module(f"benchmarks.runners.{CONTENDERS[first.contender].framework}_runner")
     if CONTENDERS[first.contender].ours:
         framework.take_turns_at_timing(caches.parent / "timing.lock")
     versions = framework.start()

@@ -8,11 +8,12 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import data, jax_runner, report, tables, timing
+from benchmarks import data, report, tables, timing
 from benchmarks.__main__ import main
-from benchmarks.cases import case_sets
 from benchmarks.problems import Conv, Network, Norm, floor_ms
 from benchmarks.results import Results
+from benchmarks.runners import jax_runner
+from benchmarks.sets.cases import case_sets
 from benchmarks.tasks import Task
 from benchmarks.worker import Worker, WorkerLost
 
@@ -162,3 +163,10 @@ def test_the_chart_leaves_out_a_case_that_lacks_a_peer():
     whole = {who: {"contender": who, "ms": 1} for who in ("jcc", "xla", "torch")}
     partial = whole | {"torch": {"contender": "torch", "error": "it ran out of time"}}
     assert report.with_most_peers([partial, whole]) == [whole]
+
+
+def test_the_sweep_follows_its_seed_and_has_every_family_and_type():
+    layers, again, others = (case_sets(seed)["sweep"] for seed in (1, 1, 2))
+    assert layers == again != others
+    assert len({layer.name for layer in layers}) >= 200
+    assert len({(layer.name.split()[0], layer.dtype) for layer in layers}) == 7 * 3

@@ -5,8 +5,8 @@ import time
 import pytest
 
 from benchmarks import schedule
-from benchmarks.cases import case_sets
 from benchmarks.results import Results
+from benchmarks.sets.cases import case_sets
 from benchmarks.tasks import select, share
 from benchmarks.worker import WorkerLost
 

@@ -38,9 +38,8 @@ class ChannelsFirst(Convolution):
 
     def graph(self, problem: Problem) -> str:
         writer = GraphWriter(problem.dtype, *errata.ruled_out(problem, hardware.gpu()))
-        *sources, target = ROLES[problem.op]
-        inputs = [writer.input(**_stored(problem, role)) for role in sources]
-        writer.node(problem.op, inputs, window(problem), writer.buffer(**_stored(problem, target)))
+        a, b, out = (_stored(problem, role) for role in ROLES[problem.op])
+        writer.node(problem.op, [writer.input(**a), writer.input(**b)], window(problem), writer.buffer(**out))
         return str(writer)
 
     def run(self, problem: Problem, call: Runner, *operands: Array) -> list[Array]:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from benchmarks import sweep, unseen
 from benchmarks.models import classic, modern
 from benchmarks.problems import Case, Conv, Network, Norm, Pool
+from benchmarks.sets import sweep, unseen
 
 F16, F32 = "float16", "float32"
 Transposed = partial(Conv, transposed=True)

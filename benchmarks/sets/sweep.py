@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from benchmarks.problems import Conv, floor_ms
-from benchmarks.unseen import named_layer
+from benchmarks.sets.unseen import named_layer
 
 LAYERS = 210
 # Of a layer with its gradients on an H100. Less is mostly launches, and more is slow to time.

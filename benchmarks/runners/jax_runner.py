@@ -13,9 +13,9 @@ import numpy as np
 
 import jax_cudnn_conv as jcc
 from benchmarks import timing
-from benchmarks.jax_networks import NetworkStep
-from benchmarks.jax_operators import OperatorStep
 from benchmarks.problems import Network
+from benchmarks.runners.jax_networks import NetworkStep
+from benchmarks.runners.jax_operators import OperatorStep
 from benchmarks.tasks import Task
 from jax_cudnn_conv._tuning import search, trials
 

@@ -1,0 +1,1 @@
+"""Each framework's way to compile, run and time a case."""
