@@ -7,6 +7,10 @@
 VENV ?= .venv
 PIP ?= $(VENV)/bin/python -m pip
 CUDA_EXTRA := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo ,cuda13)
+# Each architecture takes minutes, so compile for the GPUs that are here. The PTX of 100 serves any later one.
+ARCHITECTURES := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
+	| awk '$$1 + 0 >= 7.5 && $$1 + 0 < 10 { print 10 * $$1 "-real" } $$1 + 0 >= 10 { print 100 }' | sort -u | paste -sd';')
+export CMAKE_ARGS ?= -DCMAKE_CUDA_ARCHITECTURES=$(or $(ARCHITECTURES),90-real)
 NATIVE := $(shell find cpp -type f)
 
 ifneq ($(origin PYTHON),command line)

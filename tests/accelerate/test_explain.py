@@ -46,7 +46,9 @@ def test_it_opens_with_totals_and_names_the_layers():
 def test_a_plain_model_has_its_convolutions_counted():
     explanation = jcc.explain(step_of(Block()), VARIABLES)
     assert not explanation.rows
-    assert list(explanation.left) == [("convolution", "it is outside accelerate and fuse")]
+    assert list(explanation.left) == [
+        ("convolution", "it is outside accelerate and fuse, or hidden from them")
+    ]
 
 
 def test_a_wrapped_step_is_told_to_wrap_the_model():

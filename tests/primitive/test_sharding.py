@@ -321,3 +321,10 @@ def test_explicit_sharding_that_lax_refuses_is_refused():
     x, w = place(make_mesh("explicit"), (X, W), (P(), P(None, None, None, "data")))
     with pytest.raises(Exception, match="specify the output sharding"):
         jax.jit(jcc.accelerate(lax_conv))(x, w)
+
+
+def test_the_packages_version_is_in_a_partitioned_program(monkeypatch):
+    """JAX's persistent cache cannot see the plans there, so an upgrade must change the text."""
+    monkeypatch.setattr("jax_cudnn_conv._tuning.dispatch.VERSION", "a later release")
+    placed = place(make_mesh("auto"), (X, W), (P("data"), P()))
+    assert "a later release" in jax.jit(lambda x, w: jcc.conv(x, w, padding=3)).lower(*placed).as_text()

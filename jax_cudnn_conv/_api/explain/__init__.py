@@ -16,7 +16,7 @@ from .report import Explanation, Row
 from .tracing import trace_without_effect
 
 _TRANSFORMATION = re.compile(r"\w+\(|\)")
-_NOT_WRAPPED = "it is outside accelerate and fuse"
+_NOT_WRAPPED = "it is outside accelerate and fuse, or hidden from them"
 
 
 def _equations(jaxpr: core.Jaxpr, outer: str = "") -> Iterator[tuple[core.JaxprEqn, str]]:
