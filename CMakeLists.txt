@@ -60,6 +60,6 @@ target_include_directories(_ext SYSTEM PRIVATE
 # No cuDNN is linked: the extension adopts the one that JAX loads.
 target_compile_definitions(_ext PRIVATE NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING CUDNN_FRONTEND_SKIP_JSON_LIB)
 # Building graphs is not hot, and the frontend compiles much faster at -O1.
-set_source_files_properties(cpp/cudnn/graph.cc PROPERTIES COMPILE_OPTIONS -O1)
+set_source_files_properties(cpp/cudnn/graph.cc PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
 target_link_libraries(_ext PRIVATE kernels ${CMAKE_DL_LIBS})
 install(TARGETS _ext LIBRARY DESTINATION jax_cudnn_conv)

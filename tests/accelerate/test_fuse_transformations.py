@@ -64,7 +64,9 @@ AROUND = {
 
 @pytest.mark.parametrize("name", AROUND)
 def test_transformations_around(name):
-    assert_trees_close(jax.jit(AROUND[name](jcc.fuse(network)))(*ARGS), on_cpu(AROUND[name](network), *ARGS))
+    # Every chain has the same rules for a second order, and those programs are slow to compile.
+    f = block if name in ("forward over reverse", "reverse over forward") else network
+    assert_trees_close(jax.jit(AROUND[name](jcc.fuse(f)))(*ARGS), on_cpu(AROUND[name](f), *ARGS))
 
 
 INSIDE = {
@@ -214,8 +216,6 @@ def random_network(seed):
     return f
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(10), *(pytest.param(n, marks=pytest.mark.gpu) for n in range(10, 16))]
-)
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(n, marks=pytest.mark.gpu) for n in range(6, 16))])
 def test_random_networks(seed):
     assert_fuses(random_network(seed), *ARGS)

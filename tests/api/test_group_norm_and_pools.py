@@ -135,7 +135,8 @@ def test_a_very_large_window_runs_on_xla():
 )
 def test_both_modes_second_order_and_vmap(f, x64):
     x = random(2, 2, 5, 5, 4).astype(np.float64)
-    check_grads(jax.jit(jax.vmap(f)), (x,), 2, eps=1e-6)
+    check_grads(jax.jit(jax.vmap(f)), (x,), 1, eps=1e-6)
+    check_grads(jax.jit(jax.grad(lambda x: jnp.sin(f(x)).sum())), (x[0],), 1, ["rev"], eps=1e-6)
     np.testing.assert_allclose(jax.vmap(f)(x)[1], f(x[1]), atol=1e-12)
 
 

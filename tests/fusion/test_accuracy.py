@@ -82,8 +82,9 @@ def assert_as_accurate(dtype, deviation=1.0, mean=0.0, own=1.0, size=1.0, along=
     "case",
     [
         {"dtype": "float16", "deviation": 0.02, "size": 2},
-        {"dtype": "float16", "deviation": 60, "size": 2**-11},
-        {"dtype": "float16", "mean": 10},
+        # In float16 both sides share a twin on a CPU, so one case is enough there.
+        pytest.param({"dtype": "float16", "deviation": 60, "size": 2**-11}, marks=pytest.mark.gpu),
+        pytest.param({"dtype": "float16", "mean": 10}, marks=pytest.mark.gpu),
         {"dtype": "bfloat16", "own": 0.1},
         {"dtype": "bfloat16", "mean": 10},
         {"dtype": "bfloat16", "own": 0.1, "frozen": True},
