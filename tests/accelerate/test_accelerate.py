@@ -75,6 +75,7 @@ NESTED = {
 
 
 @pytest.mark.parametrize("name", NESTED)
+@pytest.mark.slow
 def test_nested_convolutions_in_either_order(name):
     f = NESTED[name]
     expected = on_cpu(with_gradients(f), X, W)

@@ -63,6 +63,7 @@ AROUND = {
 
 
 @pytest.mark.parametrize("name", AROUND)
+@pytest.mark.slow
 def test_transformations_around(name):
     # Every chain has the same rules for a second order, and those programs are slow to compile.
     f = block if name in ("forward over reverse", "reverse over forward") else network

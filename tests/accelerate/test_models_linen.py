@@ -111,6 +111,7 @@ class Parent(nn.Module):
         return self.given(self.wrap(Block())(x, train=True), True)
 
 
+@pytest.mark.slow
 def test_as_a_submodule():
     plain, fast = Parent(lambda module: module, Block()), Parent(jcc.accelerate, jcc.accelerate(Block()))
     variables = variables_of(plain, X)

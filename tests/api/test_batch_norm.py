@@ -135,6 +135,7 @@ def test_hessian_vector_product(problem):
 
 @pytest.mark.parametrize("implementation", forced("cuda"))
 @pytest.mark.parametrize("others", [{"residual": True}, {"inplace": True}], ids=str)
+@pytest.mark.slow
 def test_check_grads_to_second_order(others, implementation, x64):
     problem = Norm((7, 3), "float64", activation="elu", implementation=implementation, **others)
     check_grads(jax.jit(lambda arrays: problem.call(arrays)[0]), (problem.arrays(),), 2, modes=["rev"])

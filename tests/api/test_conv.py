@@ -145,12 +145,14 @@ def test_backward_functions(name, implementation):
     ],
     ids=["conv", "transposed"],
 )
+@pytest.mark.slow
 def test_check_grads_to_second_order(problem, implementation, x64):
     problem = problem.but(dtype="float64", implementation=implementation)
     check_grads(jax.jit(lambda arrays: problem.call(arrays)[0]), (problem.arrays(),), 2, modes=["rev"])
 
 
 @pytest.mark.parametrize("implementation", forced("cudnn"))
+@pytest.mark.slow
 def test_backward_functions_have_both_modes_to_second_order(implementation, x64):
     problem = Conv((5,), (3,), (2, 3), "float64", strides=2, padding=1)
     arrays = problem.arrays()

@@ -133,6 +133,7 @@ def test_a_very_large_window_runs_on_xla():
     ],
     ids=["max", "avg", "group"],
 )
+@pytest.mark.slow
 def test_both_modes_second_order_and_vmap(f, x64):
     x = random(2, 2, 5, 5, 4).astype(np.float64)
     check_grads(jax.jit(jax.vmap(f)), (x,), 1, eps=1e-6)

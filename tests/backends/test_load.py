@@ -69,6 +69,7 @@ def device_limit():
 
 
 @pytest.mark.parametrize("implementation", forced("cudnn", "cuda"))
+@pytest.mark.slow
 def test_eight_threads_compile_and_run_at_once(implementation):
     start = threading.Barrier(8)
 

@@ -91,6 +91,7 @@ def assert_as_accurate(dtype, deviation=1.0, mean=0.0, own=1.0, size=1.0, along=
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_hard_cases(case):
     assert_as_accurate(**case)
 

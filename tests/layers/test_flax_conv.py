@@ -110,6 +110,7 @@ def test_transposed_padding_over_kernel_sizes_and_strides(padding, transpose_ker
         ("linen", "ConvTranspose", np.float32, dict(param_dtype=jnp.complex64, transpose_kernel=True)),
     ],
 )
+@pytest.mark.slow
 def test_types_follow_flax(api, name, dtype, arguments):
     x = (abs(normal((2, 5, 3))) * 9).astype(dtype) if dtype is np.uint8 else normal((2, 5, 3), dtype)
     half = any(t in (jnp.bfloat16, jnp.float16) for t in (dtype, *arguments.values()))

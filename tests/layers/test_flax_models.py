@@ -144,6 +144,7 @@ def loss_curves(steps, batch, size, dtype):
     return loss_curve(Autoencoder(True, dtype), variables, batches), expected
 
 
+@pytest.mark.slow
 def test_a_short_training_run_equals_flaxs():
     ours, stock = loss_curves(steps=20, batch=4, size=8, dtype=jnp.float32)
     assert stock[-5:].mean() < stock[0] / 2
@@ -192,6 +193,7 @@ def test_resnet_example_gives_flaxs_logits(bottleneck):
     assert_same(resnet.logits(jcc.linen.ConvBatchNorm, variables, images), expected, SINGLE)
 
 
+@pytest.mark.slow
 def test_unet_example_trains_as_stock_flax_does(capsys):
     with jax.default_device(jax.devices("cpu")[0]):
         unet.main(["--steps", "10", "--batch", "8", "--size", "16", "--width", "8", "--levels", "2"])

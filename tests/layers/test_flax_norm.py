@@ -76,6 +76,7 @@ def test_linen_feature_axes(shape, axis, call):
         ("nnx", np.complex64, {}, INFER),
     ],
 )
+@pytest.mark.slow
 def test_types_follow_flax(api, dtype, arguments, call):
     x = (normal((4, 5, 3)) * 9).astype(dtype) if dtype is np.int32 else normal((4, 5, 3), dtype)
     half = dtype in (jnp.bfloat16, np.float16)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from jax import P
 from jax.sharding import AxisType, NamedSharding
 from jaxlib import _jax
@@ -80,6 +81,7 @@ def distributed_process(port, index):
     return rows
 
 
+@pytest.mark.slow
 def test_two_distributed_processes_each_compute_their_rows():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -120,6 +122,7 @@ def caching_process(folder):
     return report
 
 
+@pytest.mark.slow
 def test_persistent_cache_hits_under_automatic_sharding_and_never_across_problems(tmp_path):
     (first,), (second,) = (run_processes(("caching_process", tmp_path)) for _ in range(2))
     for name in PROBLEMS:

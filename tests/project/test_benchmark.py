@@ -121,6 +121,7 @@ def crashing(layers, x):
     os._exit(3)
 
 
+@pytest.mark.slow
 def test_a_worker_outlives_an_error_and_its_death_is_noticed(tmp_path):
     raises, crashes = (
         Task("networks", Network("", fault, (1,), 1, 1), "xla") for fault in (raising, crashing)
@@ -139,6 +140,7 @@ def test_a_worker_outlives_an_error_and_its_death_is_noticed(tmp_path):
         worker.kill()
 
 
+@pytest.mark.slow
 def test_a_whole_run(tmp_path, capsys):
     path = tmp_path / "new folder" / "results.json"
     choice = ["--cases", "t 1D K16", "--sets", "transposed", "--contenders", "jcc", "xla"]

@@ -13,6 +13,7 @@ GREY = np.arange(0, 240, 2, dtype=np.uint8).reshape(10, 12)
 
 
 @pytest.mark.large
+@pytest.mark.slow
 def test_demo_learns_and_reports(tmp_path, capsys):
     demo.main(["--steps", "60", "--batch", "8", "--size", "16", "--output", str(tmp_path)])
     printed = capsys.readouterr()

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import jax_cudnn_conv as jcc
 
 
@@ -22,6 +24,7 @@ def test_importing_starts_no_backend():
     assert "Unable to initialize backend 'absent'" in done.stderr
 
 
+@pytest.mark.slow
 def test_training_on_a_cpu_warns_of_nothing_and_writes_no_cache(tmp_path):
     program = str(Path(__file__).parents[1] / "support/training_step.py")
     done = run_python("-W", "error", program, JAX_PLATFORMS="cpu", JAX_CUDNN_CONV_CACHE_DIR=str(tmp_path))

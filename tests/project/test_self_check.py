@@ -12,6 +12,7 @@ from jax_cudnn_conv._self_check.checks import CHECKS
 
 
 @pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.slow
 def test_every_check_passes(name):
     assert CHECKS[name].run()
 
