@@ -48,8 +48,8 @@ def check_versions(cudnn: int, cuda: int, architecture: int) -> None:
 
 @contextlib.contextmanager
 def planning_for(devices: Sequence[Any]) -> Iterator[None]:
-    """Names the devices of the program that is being lowered. They may include other processes'."""
-    token = _program_devices.set(devices)
+    """Names the devices of the program that is being lowered, if known. They may include other processes'."""
+    token = _program_devices.set(devices or _program_devices.get())
     try:
         yield
     finally:

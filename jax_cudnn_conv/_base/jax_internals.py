@@ -6,7 +6,7 @@ never a silent change of behaviour.
 
 import contextlib
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -31,10 +31,13 @@ _batch_jaxpr = _internal("jax._src.interpreters.batching:batch_jaxpr2")
 _NamedAxisEffect = _internal("jax._src.core:NamedAxisEffect")
 _JitContext = _internal("jax._src.sharding_impls:ShardingContext")
 _StagingTrace = _internal("jax._src.interpreters.partial_eval:DynamicJaxprTrace")
+_distributed = _internal("jax._src.distributed:global_state")
+_internal("jax._src.distributed:global_state.client")
 _internal("jax._src.interpreters.batching:BatchTracer.val")
 _internal("jax._src.core:Trace._weakref")
 _internal("jax._src.core:Trace.requires_low")
 _internal("jax._src.sharding_impls:ShardingContext.abstract_mesh")
+_internal("jax._src.sharding_impls:ShardingContext.device_assignment")
 
 
 def ask_for_devices(primitive: core.Primitive) -> None:
@@ -51,6 +54,21 @@ def program_mesh(lowering: Any) -> Any:
     """The mesh of the whole program that is being lowered, or None."""
     context = lowering.module_context.axis_context
     return context.abstract_mesh if isinstance(context, _JitContext) else None
+
+
+def devices(lowering: Any) -> Sequence[Any]:
+    """The devices of the program that is being lowered, or none where JAX does not say."""
+    context = lowering.module_context.axis_context
+    if isinstance(context, _JitContext):
+        return context.device_assignment or ()
+    if isinstance(context.mesh, jax.sharding.Mesh):
+        return context.mesh.devices.ravel().tolist()
+    return jax.devices() if context.mesh.size == jax.device_count() else ()
+
+
+def job_store() -> Any:
+    """The key-value store that the processes of a `jax.distributed` job share, or None outside one."""
+    return _distributed.client
 
 
 def platforms(lowering: Any) -> tuple[str, ...]:

@@ -14,11 +14,17 @@ from jax.interpreters import ad
 
 from .._base.options import Options
 from .geometry import Shape
+from .shards import Shard
 
 FLOAT_TYPES = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
 
 # Runs a pass on its operands. A rule gets one, since the primitive lies above this folder.
 RunPass = Callable[..., list[Array]]
+
+# A name for each dimension of an array that devices may split, and None for the others. Dimensions of one
+# name are split alike throughout a pass.
+Dimensions = tuple[str | None, ...]
+BATCH, SPACE, CHANNELS = "batch", "space", "channels"
 
 
 def accumulator_type(dtype: Any) -> np.dtype:
@@ -49,6 +55,12 @@ class Axes(enum.Enum):
     @property
     def has_space(self) -> bool:
         return self in (Axes.IMAGE, Axes.MASK)
+
+    def dimensions(self, shape: Shape, channels: str | None = None) -> Dimensions:
+        names: list[str | None] = [f"{SPACE}{i}" if self.has_space else None for i in range(len(shape) - 1)]
+        if self.batch is not None:
+            names[self.batch] = BATCH
+        return (*names, None if self is Axes.MASK and shape[-1] == 1 else channels)
 
 
 class Result(NamedTuple):
@@ -92,6 +104,21 @@ class Pass(abc.ABC):
         """The twin, written around the faults of XLA's CPU back end."""
         return self.twin(*operands)
 
+    def dimensions(self, name: str, axes: Axes, shape: Shape) -> Dimensions:
+        """Of the operand or result of this name. Channels stay whole unless a pass knows better."""
+        return axes.dimensions(shape)
+
+    def may_split(self, dimension: str, parts: int) -> bool:
+        return True
+
+    def on_shards(self, run: RunPass, *operands: Shard) -> list[Array]:
+        """This device's part of each result, or its share of one that the caller will `combine`.
+
+        This default suits a pass that reads no other pixel, and to whose sums zeros add nothing.
+        """
+        has_sums = any(result.combine for result in self.results(*operands))
+        return run(self, *((shard.cleared() if has_sums else shard).data for shard in operands))
+
     def named(self, operands: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.operands(), operands, strict=True))
 
@@ -99,7 +126,12 @@ class Pass(abc.ABC):
         self, run: RunPass, results: Sequence[Array], primals: Sequence[Array], tangents: Sequence[Any]
     ) -> list[Array]:
         """The results' tangents. Unless a pass knows better, XLA computes them from the twin."""
-        return tangents_of(self.twin, primals, tangents)
+        shardings = [jax.typeof(result).sharding for result in results]
+        if not any(any(sharding.spec[1:]) for sharding in shardings):
+            return tangents_of(self.twin, primals, tangents)
+        # Explicit axes cannot pad or slice a split image.
+        twin = jax.sharding.auto_axes(self.twin, axes=shardings[0].mesh.explicit_axes, out_sharding=shardings)
+        return tangents_of(twin, primals, tangents)
 
     def cotangents(self, run: RunPass, of_results: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
         """The transpose. Only a pass that `tangents` runs on a tangent needs one."""

@@ -12,9 +12,21 @@ from jax import Array, lax
 from jax.interpreters import ad
 
 from .activations import IDENTITY, Activation
-from .base import Axes, Pass, Result, RunPass, accumulator_type, is_zero, present, spread
-from .geometry import Geometry
-from .norm import moments
+from .base import (
+    CHANNELS,
+    Axes,
+    Dimensions,
+    Pass,
+    Result,
+    RunPass,
+    accumulator_type,
+    is_zero,
+    present,
+    spread,
+)
+from .geometry import Geometry, Shape
+from .norm import Statistics, moments
+from .shards import Shard, inputs_with_halos, outputs_with_halos
 
 # Each pass takes two of input x, kernel w and output y (or their gradients) and gives the third.
 ROLES = {"fprop": "xwy", "dgrad": "ywx", "wgrad": "xyw"}
@@ -116,6 +128,56 @@ class ConvPass(Pass):
     def side_by_side(self, members: int) -> "ConvPass":
         geometry = dataclasses.replace(self.geometry, groups=self.geometry.groups * members)
         return dataclasses.replace(self, geometry=geometry, isolated_groups=True)
+
+    def dimensions(self, name: str, axes: Axes, shape: Shape) -> Dimensions:
+        if self.geometry.groups > 1:  # Devices take whole groups.
+            return axes.dimensions(shape, CHANNELS)
+        if name == "w":
+            return (*[None] * self.geometry.rank, "x_channels", "y_channels")
+        role = name if name in _AXES else ROLES[self.op][2]  # The epilogue has the result's channels.
+        return axes.dimensions(shape, f"{role}_channels")
+
+    def may_split(self, dimension: str, parts: int) -> bool:
+        return dimension != CHANNELS or self.geometry.groups % parts == 0
+
+    def with_groups_of(self, image: Shard) -> "ConvPass":
+        groups = max(1, self.geometry.groups // image.cuts[-1].parts)
+        return dataclasses.replace(self, geometry=dataclasses.replace(self.geometry, groups=groups))
+
+    def on_shards(self, run: RunPass, *operands: Shard) -> list[Array]:
+        a, b, *others = operands
+        whole = self.results(a, b)[0]
+        summed = a.cuts[-1].names if self.geometry.groups == 1 and self.op != "wgrad" else ()
+        if summed:  # Each device has the terms of some channels only, so the epilogue must wait.
+            total = lax.psum(self.bare()._with_halos(run, a, b)[0], summed)
+            out = self.epilogue.pointwise(total, [shard.data for shard in others], whole.dtype)
+        elif self.epilogue.moments and not self._divides_evenly(a, whole):
+            without_moments = dataclasses.replace(self.epilogue, moments=False)
+            (out,) = dataclasses.replace(self, epilogue=without_moments)._with_halos(run, *operands)
+        else:
+            return self._with_halos(run, *operands)
+        if not self.epilogue.moments:
+            return [out]
+        return [out, *Statistics(options=self.options).on_shards(run, Shard(out, whole.shape, a.cuts))]
+
+    def _divides_evenly(self, a: Shard, whole: Result) -> bool:
+        """Whether each device computes only pixels of the result, and no excess."""
+        steps = self.geometry.strides if self.op == "dgrad" else (1,) * self.geometry.rank
+        sizes = zip(whole.shape, a.cuts, (1, *steps))
+        return all(cut.parts == 1 or size % (cut.parts * step) == 0 for size, cut, step in sizes)
+
+    def _with_halos(self, run: RunPass, a: Shard, b: Shard, *others: Shard) -> list[Array]:
+        own, a, b = self.with_groups_of(a), a.cleared(), b.cleared()
+        if self.op != "dgrad":
+            geometry, x = inputs_with_halos(own.geometry, a)
+            return run(dataclasses.replace(own, geometry=geometry), x, b.data, *(v.data for v in others))
+        geometry, y = outputs_with_halos(own.geometry, a)
+        of_epilogue = (
+            shard.in_parts_of(geometry.input_size) if name == "residual" else shard.data
+            for name, shard in self.epilogue.named(others).items()
+        )
+        x, *found = run(dataclasses.replace(own, geometry=geometry), y, b.data, *of_epilogue)
+        return [a.image(x, self.geometry.input_size), *found]
 
     def operand_gradient(self, run: RunPass, index: int, other: Array, cotangent: Array) -> Array:
         """The gradient of the first or the second operand, from the other one and the result's gradient."""

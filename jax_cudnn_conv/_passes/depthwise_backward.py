@@ -8,9 +8,11 @@ from typing import Any
 from jax import Array
 
 from .activations import Activation
-from .base import Axes, Pass, Result, RunPass, tangents_of
+from .base import CHANNELS, Axes, Dimensions, Pass, Result, RunPass, tangents_of
 from .conv import ConvPass
+from .geometry import Shape
 from .norm import BackwardApply
+from .shards import Shard
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,6 +38,24 @@ class DepthwiseBackward(Pass):
 
     def side_by_side(self, members: int) -> "DepthwiseBackward":
         return dataclasses.replace(self, conv=self.conv.side_by_side(members))
+
+    def dimensions(self, name: str, axes: Axes, shape: Shape) -> Dimensions:
+        return axes.dimensions(shape, CHANNELS)
+
+    def may_split(self, dimension: str, parts: int) -> bool:
+        return self.conv.may_split(dimension, parts)
+
+    def on_shards(self, run: RunPass, *operands: Shard) -> list[Array]:
+        *norm_operands, x, w = operands
+        if not x.splits_space and x.is_real() is None:
+            own = dataclasses.replace(self, conv=self.conv.with_groups_of(x))
+            return run(own, *(shard.data for shard in operands))
+        # Apart, one halo of dz does for those of dy and y.
+        dz = operands[0].holding(*self.through_norm.on_shards(run, *norm_operands))
+        return [
+            *self.conv.bare("dgrad").on_shards(run, dz, w),
+            *self.conv.bare("wgrad").on_shards(run, x, dz),
+        ]
 
     def apart(self, run: RunPass, *operands: Array) -> list[Array]:
         """As three passes, each given to `run` with its operands."""

@@ -17,7 +17,9 @@ import numpy as np
 from jax import Array, lax
 
 from .activations import IDENTITY, Activation
-from .base import Axes, Pass, Result, RunPass, accumulator_type, present, spread
+from .base import CHANNELS, Axes, Dimensions, Pass, Result, RunPass, accumulator_type, present, spread
+from .geometry import Shape
+from .shards import Shard
 
 
 # Every norm uses these several times, and jit traces and differentiates them once for each shape.
@@ -76,6 +78,9 @@ class PerChannelPass(Pass):
     def side_by_side(self, members: int) -> Self:
         return self
 
+    def dimensions(self, name: str, axes: Axes, shape: Shape) -> Dimensions:
+        return axes.dimensions(shape, CHANNELS)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class NormPass(PerChannelPass):
@@ -105,6 +110,13 @@ class Statistics(NormPass):
 
     def twin(self, *operands: Array) -> list[Array]:
         return [moments(**self.named(operands), per_sample=self.per_sample)]
+
+    def on_shards(self, run: RunPass, *operands: Shard) -> list[Array]:
+        x, *mask = (shard.data for shard in operands)
+        if (is_real := operands[0].is_real(slice(-1))) is None:
+            return run(self, x, *mask)
+        counted = mask[0] & is_real if mask else jnp.broadcast_to(is_real, (*x.shape[:-1], 1))
+        return run(dataclasses.replace(self, masked=True), x, counted)
 
     def tangents(
         self, run: RunPass, results: Sequence[Array], primals: Sequence[Array], tangents: Sequence[Any]

@@ -14,7 +14,8 @@ from jax import Array, lax
 from .activations import IDENTITY, Activation
 from .base import Axes, Result, RunPass, accumulator_type, is_zero, present
 from .geometry import Geometry, Shape
-from .norm import NormPass, PerChannelPass, affine
+from .norm import Apply, NormPass, PerChannelPass, affine
+from .shards import Shard, inputs_with_halos, outputs_with_halos
 
 MOST_MAX_POOL_TAPS = 256  # A winner takes one byte.
 
@@ -67,6 +68,16 @@ class MaxPool(NormPass):
             y, winners = jnp.where(wins, values, y), jnp.where(wins, np.uint8(tap), winners)
         return [y, winners]
 
+    def on_shards(self, run: RunPass, *operands: Shard) -> list[Array]:
+        x, vectors = operands[0], [shard.data for shard in operands[1:]]
+        pads = any(cut.parts > 1 and any(pair) for cut, pair in zip(x.cuts[1:], self.geometry.padding))
+        if pads and self.normalises:  # The padding will be among the pixels, and must not be normalised.
+            apply = Apply(activation=self.activation, per_sample=self.per_sample, options=self.options)
+            plain = MaxPool(geometry=self.geometry, options=self.options)
+            return plain.on_shards(run, x.holding(*run(apply, x.data, *vectors)))
+        geometry, data = inputs_with_halos(self.geometry, x, -np.inf if pads else 0)
+        return run(dataclasses.replace(self, geometry=geometry), data, *vectors)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MaxPoolBackward(PerChannelPass):
@@ -88,6 +99,11 @@ class MaxPoolBackward(PerChannelPass):
         by_tap = [jnp.where(winners == np.uint8(tap), wide, 0) for tap in range(self.geometry.taps)]
         (dx,) = jax.linear_transpose(lambda x: list(_taps(self.geometry, x, 0)), like)(by_tap)
         return [dx.astype(dy.dtype)]
+
+    def on_shards(self, run: RunPass, *operands: Shard) -> list[Array]:
+        (geometry, dy), (_, winners) = (outputs_with_halos(self.geometry, shard) for shard in operands)
+        (dx,) = run(dataclasses.replace(self, geometry=geometry), dy, winners)
+        return [operands[0].image(dx, self.geometry.input_size)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -131,6 +147,33 @@ class SumPool(PerChannelPass):
             return [self._pool(wide).astype(image.dtype)]
         like = jnp.zeros_like(wide, shape=self.results(image)[0].shape)
         return [jax.vjp(self._pool, like)[1](wide)[0].astype(image.dtype)]
+
+    def on_shards(self, run: RunPass, *operands: Shard) -> list[Array]:
+        (image,) = operands
+        if self.divides_by_count and image.splits_space:
+            return [self._dividing_on_shards(run, image)]
+        if not self.transposed:
+            geometry, x = inputs_with_halos(self.geometry, image)
+            return run(dataclasses.replace(self, geometry=geometry), x)
+        geometry, dy = outputs_with_halos(self.geometry, image)
+        (dx,) = run(dataclasses.replace(self, geometry=geometry), dy)
+        return [image.image(dx, self.geometry.input_size)]
+
+    def _dividing_on_shards(self, run: RunPass, image: Shard) -> Array:
+        """A device's own pass cannot tell padding from a halo, so it only sums."""
+
+        def divided(y: Shard) -> Array:
+            counts = []
+            for dim, axis in enumerate(self.geometry.axes, 1):
+                first = y.positions(dim) * axis.stride - axis.before
+                counts.append(jnp.clip(first + axis.kernel, 0, axis.size) - jnp.clip(first, 0, axis.size))
+            return y.data / functools.reduce(jnp.multiply, counts).astype(y.dtype)
+
+        summing = dataclasses.replace(self, divides_by_count=False)
+        wide = image.holding(image.data.astype(accumulator_type(image.dtype)))
+        if self.transposed:
+            return summing.on_shards(run, wide.holding(divided(wide)))[0].astype(image.dtype)
+        return divided(wide.holding(*summing.on_shards(run, wide))).astype(image.dtype)
 
     def _pool(self, x: Array) -> Array:
         geometry = self.geometry

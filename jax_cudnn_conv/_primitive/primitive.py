@@ -9,10 +9,11 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
+from .._backends import hardware
 from .._base import jax_internals
 from .._passes.base import Pass
 from .._tuning import dispatch
-from . import members, sharding
+from . import members, partitioning, sharding
 
 pass_p = Primitive("jcc_pass")
 # Its own primitive, so that only shards are planned: custom_partitioning traces the global shapes too.
@@ -22,7 +23,27 @@ _shard_p = Primitive("jcc_shard")
 def run_pass(pass_: Pass, *operands: Array | None) -> list[Array]:
     """Runs a pass, with derivatives of any order in both modes. An operand that is None is left out."""
     present = [operand for operand in operands if operand is not None]
-    return pass_p.bind(*sharding.align(list(pass_.operands().values()), present), pass_=pass_)
+    images = sharding.image_shapes(pass_, *present)
+    return pass_p.bind(*sharding.align(list(pass_.operands().values()), present, images), pass_=pass_)
+
+
+def _run_shard(pass_: Pass, *operands: Array) -> list[Array]:
+    return _shard_p.bind(*operands, pass_=pass_)
+
+
+def passes_of_a_device(pass_: Pass, *operands: Any) -> list[tuple[Pass, Sequence[Any]]]:
+    """What each device runs for a pass on these types, as far as they tell, with its operands' types."""
+    if not operands[0].sharding.mesh.explicit_axes:
+        return [(pass_, operands)]
+    found: list[tuple[Pass, Sequence[Any]]] = []
+
+    def record(own: Pass, *shards: Array) -> list[Array]:
+        found.append((own, [jax.typeof(shard) for shard in shards]))
+        return _run_shard(own, *shards)
+
+    with jax.sharding.use_abstract_mesh(operands[0].sharding.mesh):
+        jax.eval_shape(functools.partial(partitioning.under_explicit_axes, pass_, record), *operands)
+    return found
 
 
 def _batch(operands: Sequence[Array], dims: Sequence[Any], *, pass_: Pass) -> Any:
@@ -41,14 +62,14 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, pass_: Pass) -> list[A
 
 
 def _lower(ctx: Any, *operands: Any, pass_: Pass) -> Any:
-    run = functools.partial(_shard_p.bind, pass_=pass_)
-    # custom_partitioning has no autodiff or vmap rule, so it appears only now, after both.
-    if not jax_internals.is_for_one_device(ctx):
-        fingerprint = dispatch.fingerprint(pass_, jax_internals.platforms(ctx))
-        run = functools.partial(
-            sharding.partitioned, pass_, run, fingerprint, jax_internals.program_mesh(ctx)
-        )
-    return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+    run = functools.partial(_run_shard, pass_)
+    with hardware.planning_for(jax_internals.devices(ctx)):
+        # custom_partitioning has no autodiff or vmap rule, so it appears only now, after both.
+        if not jax_internals.is_for_one_device(ctx):
+            fingerprint = dispatch.fingerprint(pass_, jax_internals.platforms(ctx))
+            mesh = jax_internals.program_mesh(ctx)
+            run = functools.partial(partitioning.partitioned, pass_, _run_shard, fingerprint, mesh)
+        return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
 
 
 def _lower_shard(platform: str, ctx: Any, *operands: Any, pass_: Pass) -> Any:
@@ -57,7 +78,9 @@ def _lower_shard(platform: str, ctx: Any, *operands: Any, pass_: Pass) -> Any:
         return [sharding.vary_like(out, sharding.varying_axes(operands[0])) for out in outs]
 
     # An `enable_x64` block inside a jitted function has ended by now.
-    with jax.enable_x64(jax.enable_x64.value or ctx.avals_in[0].dtype == "float64"):
+    x64 = jax.enable_x64(jax.enable_x64.value or ctx.avals_in[0].dtype == "float64")
+    # Under automatic sharding this runs while compiling, long after `_lower` has named the devices.
+    with x64, hardware.planning_for(jax_internals.devices(ctx)):
         return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
 
 

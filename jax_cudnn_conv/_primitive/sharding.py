@@ -1,6 +1,5 @@
-"""Keeps a pass split along the batch. Left alone, XLA gathers a custom call's operands onto every device."""
+"""Sharding where it is part of an array's type: explicit axes, and the varying axes of `shard_map`."""
 
-import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -9,45 +8,80 @@ import jax
 import jax.numpy as jnp
 from jax import Array, P, lax
 from jax.core import ShapedArray
-from jax.experimental.custom_partitioning import custom_partitioning
-from jax.experimental.xla_metadata import set_xla_metadata
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import NamedSharding
 
-from .._passes.base import Axes, Pass, Result
-from .collectives import Peers
+from .._passes.base import Axes, Dimensions, Pass
+from .._passes.geometry import Shape
 
-Runner = Callable[..., Sequence[Array]]
-
-
-def _specs(axes_of: Iterable[Axes], batch: Any) -> tuple[P, ...]:
-    return tuple(P() if axes.batch is None else P(*[None] * axes.batch, batch) for axes in axes_of)
+# For the name of each dimension that is split, the mesh axes that split it.
+Splits = dict[str, tuple[str, ...]]
 
 
-def _result_specs(results: Sequence[Result], batch: Any) -> tuple[P, ...]:
-    return _specs([result.axes for result in results], batch)
+def axis_names(entry: Any) -> tuple[str, ...]:
+    """Of one entry of a PartitionSpec."""
+    return tuple(jax.tree.leaves(entry))
 
 
-def _batch_split(axes_of: Iterable[Axes], specs: Iterable[Any]) -> Any:
-    """The mesh axes that split the batch, if any."""
-    splits = (
-        spec[axes.batch]
-        for axes, spec in zip(axes_of, specs)
-        if axes.batch is not None and len(spec) > axes.batch
-    )
-    return next(filter(None, splits), None)
+def parts_of(mesh: Any, names: Iterable[str]) -> int:
+    return math.prod(mesh.shape[name] for name in names)
 
 
-def _explicit_batch(axes_of: Iterable[Axes], types: Sequence[Any]) -> Any:
-    return _batch_split(axes_of, [t.sharding.spec for t in types])
+def parts_along(value: Array, axis: int) -> int:
+    """How many devices explicit axes split this axis among."""
+    sharding = jax.typeof(value).sharding
+    return parts_of(sharding.mesh, axis_names(sharding.spec[axis]))
+
+
+def spec_of(dimensions: Dimensions, splits: Splits) -> P:
+    return P(*(splits.get(name) if name else None for name in dimensions))
+
+
+def find_splits(
+    arrays: Sequence[tuple[Dimensions, Any]], order: Iterable[str], allows: Callable[[str, Any], bool]
+) -> Splits:
+    """Each dimension in turn is split as in the first of these specs that has mesh axes left for it."""
+    splits: Splits = {}
+    for wanted in order:
+        taken = {name for names in splits.values() for name in names}
+        entries = (entry for names, spec in arrays for name, entry in zip(names, spec) if name == wanted)
+        for names in map(axis_names, entries):
+            if names and taken.isdisjoint(names) and allows(wanted, names):
+                splits[wanted] = names
+                break
+    return splits
+
+
+def explicit_splits(axes_of: Iterable[Axes], types: Sequence[Any], images: Iterable[Shape] = ()) -> Splits:
+    """Along the batch and space. A type cannot be split unevenly, so the devices must divide `images` too."""
+    named = [(axes.dimensions(t.shape), t) for axes, t in zip(axes_of, types)]
+    mesh = next((t.sharding.mesh for t in types if t.sharding.mesh.explicit_axes), None)
+    if mesh is None:
+        return {}
+    shapes = [(names, t.shape) for names, t in named] + [(Axes.IMAGE.dimensions(s), s) for s in images]
+    sizes = [(name, size) for names, shape in shapes for name, size in zip(names, shape) if name]
+
+    def divides(dimension: str, names: Sequence[str]) -> bool:
+        return all(size % parts_of(mesh, names) == 0 for name, size in sizes if name == dimension)
+
+    return find_splits([(names, t.sharding.spec) for names, t in named], sorted(dict(sizes)), divides)
+
+
+def image_shapes(pass_: Pass, *operands: Any) -> list[Shape]:
+    return [result.shape for result in pass_.results(*operands) if result.axes.has_space]
 
 
 def result_types(pass_: Pass, *operands: ShapedArray) -> list[ShapedArray]:
-    """Explicit sharding and shard_map's varying axes are part of a type. `update` keeps the latter."""
-    first, results = operands[0], pass_.results(*operands)
-    specs = _result_specs(results, _explicit_batch(pass_.operands().values(), operands))
+    """`update` keeps the first operand's varying axes."""
+    first = operands[0]
+    splits = explicit_splits(pass_.operands().values(), operands)
     return [
-        first.update(shape=r.shape, dtype=r.dtype, sharding=first.sharding.update(spec=spec), weak_type=False)
-        for r, spec in zip(results, specs)
+        first.update(
+            shape=r.shape,
+            dtype=r.dtype,
+            sharding=first.sharding.update(spec=spec_of(r.axes.dimensions(r.shape), splits)),
+            weak_type=False,
+        )
+        for r in pass_.results(*operands)
     ]
 
 
@@ -64,27 +98,34 @@ def reshard_like(value: Array, model: Array) -> Array:
     return jax.sharding.reshard(value, sharding) if sharding.mesh.explicit_axes else value
 
 
-def split_by_batch(axes_of: Sequence[Axes], values: Sequence[Any]) -> list[Any]:
-    """Under explicit axes, splits data along the batch alone and makes the rest whole. None stays None."""
-    is_present = [value is not None for value in values]
-    types = [jax.typeof(value) for value in values if value is not None]
-    mesh = next((t.sharding.mesh for t in types if t.sharding.mesh.explicit_axes), None)
+def reshape_alike(value: Array, shape: Shape) -> Array:
+    """To a shape of the same rank, whose dimensions explicit axes split as before."""
+    sharding = jax.typeof(value).sharding
+    return lax.reshape(value, shape, out_sharding=sharding if sharding.mesh.explicit_axes else None)
+
+
+def split_alike(axes_of: Sequence[Axes], values: Sequence[Any], images: Iterable[Shape] = ()) -> list[Any]:
+    """Under explicit axes, splits all values as `explicit_splits` says. None stays None."""
+    given = [(axes, jax.typeof(value)) for axes, value in zip(axes_of, values) if value is not None]
+    mesh = next((t.sharding.mesh for _, t in given if t.sharding.mesh.explicit_axes), None)
     if mesh is None:
         return list(values)
-    batch = _explicit_batch([axes for axes, present in zip(axes_of, is_present) if present], types)
+    splits = explicit_splits([axes for axes, _ in given], [t for _, t in given], images)
     return [
-        jax.sharding.reshard(value, NamedSharding(mesh, spec)) if present else None
-        for value, spec, present in zip(values, _specs(axes_of, batch), is_present)
+        None
+        if value is None
+        else jax.sharding.reshard(value, NamedSharding(mesh, spec_of(axes.dimensions(value.shape), splits)))
+        for axes, value in zip(axes_of, values)
     ]
 
 
-def align(axes_of: Sequence[Axes], values: Sequence[Any]) -> list[Any]:
+def align(axes_of: Sequence[Axes], values: Sequence[Any], images: Iterable[Shape] = ()) -> list[Any]:
     """Casts operands to the types that passes assume. The casts' transposes sum or split the gradients.
 
     Around a custom_vjp this must happen outside, or those transposes are lost.
     """
     axes = frozenset().union(*(varying_axes(value) for value in values if value is not None))
-    return [None if value is None else vary_like(value, axes) for value in split_by_batch(axes_of, values)]
+    return [None if v is None else vary_like(v, axes) for v in split_alike(axes_of, values, images)]
 
 
 def align_images(axes_of: Sequence[Axes], values: Sequence[Any], parameters: Any) -> list[Any]:
@@ -110,70 +151,3 @@ def batch_locally(rule: Callable[..., Any], operands: Sequence[Array], dims: Seq
         axis_names=set(jax.tree.leaves(members)),
     )(*operands)
     return outs, [0] * len(outs)
-
-
-def _on_shards(pass_: Pass, run: Runner, batch: Any, *operands: Array) -> tuple[Array, ...]:
-    outputs = run(*operands)
-    if not batch:
-        return tuple(outputs)
-    combine = {"sum": Peers(batch).sum, "moments": Peers(batch).merge_moments}
-    return tuple(
-        combine[result.combine](out) if result.combine and result.axes.batch is None else out
-        for result, out in zip(pass_.results(*operands), outputs)
-    )
-
-
-def _sharding_rule(pass_: Pass, operands: Sequence[Array]) -> tuple[str, tuple[str, ...]]:
-    """As in einsum. Only n, the batch, is shared, so no other dimension's sharding propagates."""
-    results = pass_.results(*operands)
-    arrays: list[tuple[Axes, Any]] = [
-        *zip(pass_.operands().values(), operands),
-        *((r.axes, r) for r in results),
-    ]
-    terms = [
-        " ".join("n" if axis == axes.batch else f"a{i}d{axis}" for axis in range(len(array.shape)))
-        for i, (axes, array) in enumerate(arrays)
-    ]
-    reduced = arrays[0][0].batch is not None and all(r.axes.batch is None for r in results)
-    return f"{', '.join(terms[: len(operands)])} -> {', '.join(terms[len(operands) :])}", ("n",) * reduced
-
-
-def _if_even(size: int, mesh: Any, axes: Any) -> Any:
-    """XLA pads uneven shards with garbage, which a sum would take in."""
-    return None if not axes or size % math.prod(mesh.shape[name] for name in jax.tree.leaves(axes)) else axes
-
-
-def partitioned(
-    pass_: Pass, run: Runner, fingerprint: str, program_mesh: Any, *operands: Array
-) -> Sequence[Array]:
-    """Calls `run` on each shard of the batch, in a program for several devices."""
-    axes_of, results = pass_.operands().values(), pass_.results(*operands)
-    types = [jax.typeof(operand) for operand in operands]
-    mesh, size = types[0].sharding.mesh, operands[0].shape[0]
-    # custom_partitioning fails to compile under a mesh with explicit axes, even inside `auto_axes`.
-    if mesh.explicit_axes or (mesh.auto_axes and program_mesh is not None and program_mesh.explicit_axes):
-        batch = _explicit_batch(axes_of, types) or _if_even(size, mesh, mesh.auto_axes)
-        return jax.shard_map(
-            functools.partial(_on_shards, pass_, run, batch),
-            mesh=mesh,
-            in_specs=_specs(axes_of, batch),
-            out_specs=_result_specs(results, batch),
-        )(*operands)
-    if mesh.manual_axes:  # Inside the caller's shard_map: already one shard.
-        return run(*operands)
-
-    def partition(mesh: Mesh, shards: Any, _: Any) -> tuple[Any, ...]:
-        # Automatic axes are known only now, while compiling.
-        specs = [shard.sharding.spec if isinstance(shard.sharding, NamedSharding) else () for shard in shards]
-        batch = _if_even(size, mesh, _batch_split(axes_of, specs))
-        ins, outs = (
-            tuple(NamedSharding(mesh, spec) for spec in group)
-            for group in (_specs(axes_of, batch), _result_specs(results, batch))
-        )
-        return mesh, functools.partial(_on_shards, pass_, run, batch), outs, ins
-
-    rule, reduced = _sharding_rule(pass_, operands)
-    call = custom_partitioning(lambda *operands: tuple(run(*operands)))
-    call.def_partition(partition, sharding_rule=rule, reduction_factors=reduced)
-    with set_xla_metadata(jcc=fingerprint):  # The persistent cache's key cannot see into `partition`.
-        return call(*operands)

@@ -30,6 +30,19 @@ def batches_run(monkeypatch):
     return seen
 
 
+@pytest.fixture
+def shards_run(monkeypatch):
+    """The name of each pass lowered, and the shape of its first operand."""
+    seen, decide = [], dispatch.decide
+
+    def record(pass_, platform, *operands):
+        seen.append((pass_.name, operands[0].shape))
+        return decide(pass_, platform, *operands)
+
+    monkeypatch.setattr(dispatch, "decide", record)
+    return seen
+
+
 def make_mesh(style, **sizes):
     sizes = sizes or {"data": 8}
     kind = AxisType.Explicit if style == "explicit" else AxisType.Auto
@@ -47,3 +60,14 @@ def assert_gathers_no_activations(compiled):
     collectives = re.findall(rf"= (.*) ({kinds})[\w-]*\(", compiled.as_text())
     assert {kind for _, kind in collectives} == {"all-reduce"}
     assert not any(re.search(r"\[\d+,(6,5|8,8),", shapes) for shapes, _ in collectives)
+
+
+def bytes_moved(compiled, kind):
+    """By one kind of collective, as one device receives them."""
+    results = re.findall(rf"= (.*) {kind}(?:-done)?\(", compiled.as_text())
+    arrays = re.findall(r"[a-z](\d+)\[([\d,]*)\]", " ".join(results))
+    return sum(int(bits) // 8 * math.prod(map(int, re.findall(r"\d+", shape))) for bits, shape in arrays)
+
+
+def gathered_bytes(compiled):
+    return bytes_moved(compiled, "all-gather") + bytes_moved(compiled, "all-to-all")

@@ -53,8 +53,11 @@ def _links(node: Node) -> Iterator[tuple[Value, Step, Step]]:
 def _may_be_image(value: Value, layout: Layout) -> bool:
     if value.aval.weak_type or not 3 <= len(layout.image) <= 5 or math.prod(layout.image[1:-1]) < 2:
         return False
-    # Under explicit sharding only the batch may be split, since a pass would gather any other axis.
-    return all(not names or layout.dimension_of(i) == 0 for i, names in enumerate(value.aval.sharding.spec))
+    # Under explicit sharding a pass would gather split channels.
+    pixels = range(len(layout.image) - 1)
+    return all(
+        not names or layout.dimension_of(i) in pixels for i, names in enumerate(value.aval.sharding.spec)
+    )
 
 
 def _has_pixels(value: Value) -> bool:

@@ -13,7 +13,7 @@ from ..._base.errors import UnsupportedError
 from ..._base.options import current_options
 from ..._fusion import labels
 from ..._passes.base import FLOAT_TYPES
-from .reading import LaxWindow, run_as_pass
+from .reading import LaxWindow, run_as_pass, splits_channels
 
 
 def convolve(lhs: Array, rhs: Array, **params: Any) -> Array:
@@ -27,6 +27,9 @@ def convolve(lhs: Array, rhs: Array, **params: Any) -> Array:
         if (forced := current_options().implementation) not in (None, "xla"):
             raise UnsupportedError(f'implementation="{forced}" has no convolution {obstacle}')
         with labels.left_to_xla("convolution", f"we have none {obstacle}"):
+            return conv_general_dilated_p.bind(lhs, rhs, **params)
+    if not current_options().implementation and splits_channels(lhs, rhs, window, result):
+        with labels.left_to_xla("convolution", "explicit axes split its channels"):
             return conv_general_dilated_p.bind(lhs, rhs, **params)
     # lax has already applied jax.default_matmul_precision. Its convolutions ignore a dot algorithm.
     precision = params["precision"] if type(params["precision"]) is tuple else lax.Precision.DEFAULT

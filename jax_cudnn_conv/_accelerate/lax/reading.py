@@ -12,6 +12,7 @@ values. Only the one that lax's autodiff had in mind is fast, and the layouts te
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -77,7 +78,7 @@ class _Role:
 
     tensor: _Tensor
     order: Shape  # Its axes, in the native order.
-    batch: int | None = None
+    pixels: Shape = ()  # Those of its axes that stay split under explicit sharding.
     flipped: bool = False
     stuffed: bool = False  # The native x has no step of its own, so zeros go between its values.
 
@@ -98,6 +99,16 @@ def run_as_pass(
         op, first, second, result = "wgrad", x, y, w
     out = linear_pass(op, _to_native(first, groups), _to_native(second, groups), geometry, precision)
     return _from_native(out, result, groups)
+
+
+def splits_channels(lhs: Array, rhs: Array, window: LaxWindow, result: Any) -> bool:
+    """Whether explicit axes split the channels of x or y, which a pass would gather."""
+    types = [jax.typeof(lhs), jax.typeof(rhs), result]
+    if not any(any(of.sharding.spec) for of in types):
+        return False
+    (x, _, y), _ = _read(lhs, rhs, window, result.shape)
+    specs = ((result if r.tensor.array is None else jax.typeof(r.tensor.array)).sharding.spec for r in (x, y))
+    return any(spec[role.order[-1]] for spec, role in zip(specs, (x, y)))
 
 
 def _read(lhs_array: Array, rhs_array: Array, window: LaxWindow, shape: Shape) -> tuple[list[_Role], Shape]:
@@ -152,7 +163,9 @@ def _assign(kernel: _Tensor, image: _Tensor, other: _Tensor, before: Shape) -> t
 
     def activation(t: _Tensor) -> _Role:
         batch, channel = t.axes[x.shared_with(y)], t.axes[t.shared_with(kernel)]
-        return _Role(t, (batch, *t.spatial, channel), batch, stuffed=t is x and t.extent != t.size)
+        stuffed = t is x and t.extent != t.size
+        pixels = (batch, *t.spatial) if x.extent == x.size else (batch,)
+        return _Role(t, (batch, *t.spatial, channel), pixels, stuffed=stuffed)
 
     channels = (kernel.axes[kernel.shared_with(t)] for t in (x, y))
     return [
@@ -175,7 +188,7 @@ def _to_native(role: _Role, groups: int) -> Array:
     tensor = role.tensor
     assert tensor.array is not None
     grouped = tensor.axes[tensor.grouped]
-    array = _move_groups(_keep_sharded(tensor.array, role.batch), groups, grouped, role.order[-1])
+    array = _move_groups(_keep_sharded(tensor.array, role.pixels), groups, grouped, role.order[-1])
     array = lax.transpose(array, role.order)
     if role.flipped:
         array = lax.rev(array, range(array.ndim - 2))
@@ -198,15 +211,15 @@ def _move_groups(array: Array, groups: int, source: int, destination: int) -> Ar
     """Moves the group from the major part of one axis to the major part of another."""
     if groups == 1 or source == destination:
         return array
-    array = _keep_sharded(array, None)
+    array = _keep_sharded(array, ())
     split = array.reshape(*array.shape[:source], groups, -1, *array.shape[source + 1 :])
     return lax.collapse(jnp.moveaxis(split, source, destination), destination, destination + 2)
 
 
-def _keep_sharded(array: Array, axis: int | None) -> Array:
+def _keep_sharded(array: Array, axes: Shape) -> Array:
     """Under explicit sharding, gathers every other axis, as the pass would: it cannot be reshaped split."""
     sharding = jax.typeof(array).sharding
-    kept = tuple(names if i == axis else None for i, names in enumerate(sharding.spec))
+    kept = tuple(names if i in axes else None for i, names in enumerate(sharding.spec))
     return (
         array if kept == tuple(sharding.spec) else jax.sharding.reshard(array, sharding.update(spec=P(*kept)))
     )

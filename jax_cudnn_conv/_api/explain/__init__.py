@@ -2,15 +2,15 @@
 
 import collections
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import jax
 from jax.extend import core
 from jax.extend.core import primitives
 
 from ..._fusion import labels
-from ..._primitive.primitive import pass_p
+from ..._passes.base import Pass
+from ..._primitive.primitive import pass_p, passes_of_a_device
 from ..._tuning import dispatch
 from .report import Explanation, Row
 from .tracing import trace_without_effect
@@ -28,14 +28,7 @@ def _equations(jaxpr: core.Jaxpr, outer: str = "") -> Iterator[tuple[core.JaxprE
             yield from _equations(inner, scope)
 
 
-def _shard(variable: Any) -> jax.ShapeDtypeStruct:
-    aval = variable.aval
-    shape = aval.sharding.shard_shape(aval.shape) if aval.sharding.mesh.explicit_axes else aval.shape
-    return jax.ShapeDtypeStruct(shape, aval.dtype)
-
-
-def _row(equation: core.JaxprEqn, scope: str) -> Row:
-    pass_, operands = equation.params["pass_"], [_shard(variable) for variable in equation.invars]
+def _row(pass_: Pass, operands: Sequence[Any], scope: str) -> Row:
     decision = dispatch.decide(pass_, dispatch.default_platform(), *operands)
     result = pass_.results(*operands)[0]
     shapes = (
@@ -80,5 +73,12 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
         **kwargs: likewise.
     """
     equations = list(_equations(trace_without_effect(fn, args, kwargs)))
-    rows = tuple(_row(equation, scope) for equation, scope in equations if equation.primitive is pass_p)
+    rows = tuple(
+        _row(pass_, operands, scope)
+        for equation, scope in equations
+        if equation.primitive is pass_p
+        for pass_, operands in passes_of_a_device(
+            equation.params["pass_"], *(v.aval for v in equation.invars)
+        )
+    )
     return Explanation(rows, *map(dict, _totals(equations)))

@@ -7,6 +7,8 @@ pass. Only the ways to run one pass are timed.
 
 from typing import Any
 
+from ..._passes.base import Axes
+from ..._primitive.sharding import split_alike
 from .. import labels
 from ..chain import Chain, Operands, Outcome
 from . import (
@@ -37,7 +39,21 @@ _STRATEGIES: tuple[Any, ...] = (
 )
 
 
+def _evenly_split(chain: Chain, operands: Operands) -> Operands:
+    """Under explicit axes, gathers a dimension that the devices would not divide after a window.
+
+    A pass would do so too, but a hand-written backward pass would then give a gradient of another type.
+    """
+    windows = [link.geometry for link in (chain.conv, chain.pool) if link]
+    batch = operands.inputs[0].shape[0]
+    images = [(batch, *size, 1) for window in windows for size in (window.input_size, window.output_size)]
+    values = [*operands.inputs, operands.residual, operands.mask]
+    *inputs, residual, mask = split_alike([Axes.IMAGE] * len(values), values, images)
+    return operands._replace(inputs=inputs, residual=residual, mask=mask)
+
+
 def run_chain(chain: Chain, operands: Operands) -> Outcome:
+    operands = _evenly_split(chain, operands)
     strategy = next(strategy for strategy in _STRATEGIES if strategy.takes(chain, operands))
     with labels.fused(chain.describe(operands), strategy.__name__.rpartition(".")[2].replace("_", " ")):
         return strategy.run(chain, operands, run_chain)

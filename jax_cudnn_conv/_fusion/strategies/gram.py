@@ -21,7 +21,7 @@ from ..._passes.geometry import Axis, Geometry
 from ..._passes.gram_backward import GramBackward
 from ..._passes.norm import Statistics, stack_rows
 from ..._primitive.primitive import run_pass
-from ..._primitive.sharding import align_images
+from ..._primitive.sharding import align_images, parts_along, reshape_alike
 from ..activation_backward import through_activation_and_bias
 from ..chain import Chain, Operands, Outcome, RunChain
 from ..differentiation import with_backward
@@ -106,11 +106,12 @@ def _normalised(
 def _input_gradient(chain: Chain, g: Array, x: Array, matrices: list[Array], shift: Array) -> Array:
     """Narrow pixels go side by side, with block-diagonal matrices, until they fill a tile."""
     *outer, width, channels = x.shape
-    count = math.gcd(width, 2 ** (max(1, _TILE_CHANNELS // channels).bit_length() - 1))
+    own_width = width // parts_along(x, -2)
+    count = math.gcd(own_width, 2 ** (max(1, _TILE_CHANNELS // channels).bit_length() - 1))
     matrix = jnp.concatenate([_block_diagonal(part, count) for part in matrices]).astype(x.dtype)
-    g, folded = (image.reshape(*outer, width // count, count * image.shape[-1]) for image in (g, x))
+    g, folded = (reshape_alike(image, (*outer, width // count, count * image.shape[-1])) for image in (g, x))
     (dx,) = run_pass(GramBackward(options=chain.options), g, folded, matrix, jnp.tile(shift, count))
-    return dx.reshape(x.shape)
+    return reshape_alike(dx, x.shape)
 
 
 def _block_diagonal(matrix: Array, count: int) -> Array:
