@@ -14,16 +14,21 @@ class HeldPlans {
   static inline ffi::TypeId id = {};
 
   Plan& For(int device, std::string_view graph, std::string_view engine, const ffi::RemainingRets& results) {
+    if (Plan* held = Held(device)) return *held;
+    // Without the lock, since XLA aborts if one GPU waits for the builds of all the others.
+    const int64_t workspace = results.get<ffi::AnyBuffer>(results.size() - 1).value()->size_bytes();
+    auto plan = GetPlanOrSubstitute({device, std::string(graph), std::string(engine)}, workspace);
     const std::lock_guard lock(mutex_);
-    std::shared_ptr<Plan>& plan = by_device_[device];
-    if (!plan) {
-      const int64_t workspace = results.get<ffi::AnyBuffer>(results.size() - 1).value()->size_bytes();
-      plan = GetPlanOrSubstitute({device, std::string(graph), std::string(engine)}, workspace);
-    }
-    return *plan;
+    return *by_device_.try_emplace(device, std::move(plan)).first->second;
   }
 
  private:
+  Plan* Held(int device) {
+    const std::lock_guard lock(mutex_);
+    const auto found = by_device_.find(device);
+    return found == by_device_.end() ? nullptr : found->second.get();
+  }
+
   std::mutex mutex_;
   std::map<int, std::shared_ptr<Plan>> by_device_;
 };

@@ -1,7 +1,7 @@
 """One primitive that runs any pass, and the rules that it has for all of them."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -62,7 +62,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, pass_: Pass) -> list[A
 
 
 def _lower(ctx: Any, *operands: Any, pass_: Pass) -> Any:
-    run = functools.partial(_run_shard, pass_)
+    run: Callable[..., Sequence[Array]] = functools.partial(_run_shard, pass_)
     with hardware.planning_for(jax_internals.devices(ctx)):
         # custom_partitioning has no autodiff or vmap rule, so it appears only now, after both.
         if not jax_internals.is_for_one_device(ctx):

@@ -56,7 +56,17 @@ def _check(plan: Plan, problem: SizedPass) -> None:
             raise ValueError("its plan gives a result of another shape")
 
 
-def _parse(fields: dict[str, Any]) -> Entry:
+def to_json(entry: Entry) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "plan": entry.plan.to_json(),
+        "microseconds": entry.seconds and round(entry.seconds * 1e6, 3),
+        "beaten": sorted(entry.beaten or ()),
+        "disturbed": entry.disturbed,
+    }
+
+
+def from_json(fields: dict[str, Any]) -> Entry:
     plan, microseconds = Plan.from_json(fields["plan"]), fields["microseconds"]
     seconds = None if microseconds is None else float(microseconds) * 1e-6
     if fields["format"] == 1:
@@ -73,7 +83,7 @@ def load(problem: SizedPass, gpu: Gpu) -> Entry | None:
         fields = json.loads(path.read_bytes())
         if fields["format"] not in (1, FORMAT) or fields["key"] != wanted:
             raise ValueError(f"it is not of format 1 or {FORMAT}, or is for another problem")
-        entry = _parse(fields)._replace(age=time.time() - path.stat().st_mtime)
+        entry = from_json(fields)._replace(age=time.time() - path.stat().st_mtime)
         _check(entry.plan, problem)
     except (FileNotFoundError, NotADirectoryError):
         return None
@@ -86,14 +96,7 @@ def load(problem: SizedPass, gpu: Gpu) -> Entry | None:
 def store(problem: SizedPass, gpu: Gpu, entry: Entry) -> None:
     if (folder := problem.options.cache_dir) is None:
         return
-    fields: dict[str, Any] = {
-        "format": FORMAT,
-        "key": key(problem, gpu),
-        "plan": entry.plan.to_json(),
-        "microseconds": entry.seconds and round(entry.seconds * 1e6, 3),
-        "beaten": sorted(entry.beaten or ()),
-        "disturbed": entry.disturbed,
-    }
+    fields = to_json(entry) | {"key": key(problem, gpu)}
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:

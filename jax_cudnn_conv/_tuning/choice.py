@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import threading
 import time
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from .._backends.hardware import Gpu
 from .._base.errors import UnsupportedError, logger
 from .._passes.conv import ROLES
 from .._passes.problem import SizedPass
-from . import cache, trials
+from . import cache, job, trials
 from .candidates import Candidates, Heat, Stage
 from .conv_candidates import ConvCandidates
 from .plan import Plan
@@ -108,13 +109,17 @@ def _search(candidates: Candidates, stages: list[Stage], former: Plan | None) ->
     return cache.Entry(*winner, frozenset(beaten), disturbed)
 
 
-def _by_timing(candidates: Candidates, gpu: Gpu) -> Choice:
-    problem, stages = candidates.problem, candidates.stages()
-    if not stages:
-        return _by_rule(candidates, "by rule")
+def _by_timing(candidates: Candidates, stages: list[Stage], gpu: Gpu) -> tuple[cache.Entry, str]:
+    """The entry has no time if the rules had to decide after all."""
+
+    def untimed(cause: str) -> tuple[cache.Entry, str]:
+        plan, reason = _by_rule(candidates, f"by rule: {cause}")
+        return cache.Entry(plan, None, None), reason
+
+    problem = candidates.problem
     former = cache.load(problem, gpu)
     if former and _still_holds(former, candidates, stages):
-        return Choice(former.plan, "timed, from the cache")
+        return former, "timed, from the cache"
     try:
         entry = _search(
             candidates, stages, former.plan if former and candidates.allows(former.plan) else None
@@ -123,11 +128,29 @@ def _by_timing(candidates: Candidates, gpu: Gpu) -> Choice:
         short = isinstance(error, trials.MemoryShortError) or "RESOURCE_EXHAUSTED" in str(error)
         cause = "memory is short" if short else str(error)
         logger.warning("%s is not tuned: %s", problem, cause)
-        return _by_rule(candidates, f"by rule: {cause}")
+        return untimed(cause)
     if entry is None:
-        return _by_rule(candidates, "by rule: no candidate could be timed")
+        return untimed("no candidate could be timed")
     cache.store(problem, gpu, entry)
-    return Choice(entry.plan, "timed")
+    return entry, "timed"
+
+
+def _with_the_job(candidates: Candidates, stages: list[Stage], gpu: Gpu) -> tuple[cache.Entry, str]:
+    problem = candidates.problem
+
+    def propose() -> str:
+        entry, reason = _by_timing(candidates, stages, gpu)
+        return json.dumps([cache.to_json(entry), reason, jax.process_index()])
+
+    fields, reason, process = json.loads(job.agreed(cache.fingerprint(cache.key(problem, gpu)), propose))
+    entry = cache.from_json(fields)
+    if process == jax.process_index():
+        return entry, reason
+    own = cache.load(problem, gpu)
+    # With equal caches, the next run compiles the same program whichever process comes first.
+    if entry.seconds is not None and not (own and own.plan == entry.plan):
+        cache.store(problem, gpu, entry)
+    return entry, f"{reason}, by process {process}"
 
 
 def candidates_of(problem: SizedPass) -> Candidates:
@@ -140,10 +163,12 @@ def _choose(problem: SizedPass, gpu: Gpu | None) -> Choice:
     if candidates.is_never_fused():
         plan, reason = choose(candidates.problem.bare())
         return Choice(dataclasses.replace(plan, fused=False), reason)
-    # The processes of one job must compile the same program, so neither timing nor a cache may decide.
-    if gpu is None or not candidates.may_time or jax.distributed.is_initialized():
+    if gpu is None or not candidates.may_time or not (stages := candidates.stages()):
         return _by_rule(candidates, "by rule")
-    return _by_timing(candidates, gpu)
+    entry, reason = (_with_the_job if jax.distributed.is_initialized() else _by_timing)(
+        candidates, stages, gpu
+    )
+    return Choice(entry.plan, reason)
 
 
 def choose(problem: SizedPass) -> Choice:

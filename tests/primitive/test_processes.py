@@ -1,73 +1,45 @@
-"""A distributed job on loopback, and JAX's persistent cache. As a script, this is the other process."""
+"""A distributed job on loopback, and JAX's persistent cache."""
 
-import json
-import os
-import socket
-import subprocess
-import sys
 from functools import partial
-from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 from jax import P
 from jax.sharding import AxisType, NamedSharding
-from jaxlib import _jax
 from support import reference
+from support.processes import join_job, run_job, run_processes
 from support.programs import assert_trees_close, on_cpu, random, with_gradients
 
 import jax_cudnn_conv as jcc
 
-X, W, SCALE, BIAS = random(8, 6, 5, 8), random(3, 3, 8, 8) / 8, 1 + random(8) / 8, random(8, seed=1)
+X, W, SCALE, BIAS = random(8, 8, 5, 8), random(3, 3, 8, 8) / 8, 1 + random(8) / 8, random(8, seed=1)
 
 
-def run_processes(*commands):
-    """Runs them side by side, on two CPU devices each, and returns the JSON that each printed last."""
-    environment = os.environ | {
-        "JAX_PLATFORMS": "cpu",
-        "JAX_NUM_CPU_DEVICES": "2",
-        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
-        "PYTHONPATH": os.pathsep.join([str(Path(jcc.__file__).parents[1]), *sys.path]),
-    }
-    # gRPC would send even loopback connections to a proxy.
-    environment = {name: value for name, value in environment.items() if not name.lower().endswith("_proxy")}
-    start = partial(subprocess.Popen, env=environment, stdout=subprocess.PIPE, text=True)
-    processes = [start([sys.executable, __file__, *map(str, command)]) for command in commands]
-    try:
-        outputs = [process.communicate(timeout=240)[0] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert [process.returncode for process in processes] == [0] * len(processes)
-    return [json.loads(output.splitlines()[-1]) for output in outputs]
+# Each with the dimension that it splits.
+STYLES = [("auto", 0), ("explicit", 0), ("shard_map", 0), ("auto", 1), ("explicit", 1)]
 
 
-def sharded_arguments(kind):
+def sharded_arguments(kind, dim=0):
     mesh = jax.make_mesh((jax.device_count(),), ("data",), (kind,))
     return mesh, [
         jax.make_array_from_callback(
-            a.shape, NamedSharding(mesh, P("data") if a is X else P()), a.__getitem__
+            a.shape, NamedSharding(mesh, P(*[None] * dim, "data") if a is X else P()), a.__getitem__
         )
         for a in (X, W, SCALE, BIAS)
     ]
 
 
 def distributed_process(port, index):
-    address = f"127.0.0.1:{port}"
-    # JAX has no setting for it, and would listen on whatever the host's name resolves to, if anything.
-    _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
-    jax.distributed.initialize(
-        address, 2, int(index), coordinator_bind_address=address, cluster_detection_method="deactivate"
-    )
+    join_job(port, index)
     norm = reference.BatchNorm(reference.conv(X, W, padding=1), SCALE, BIAS)
     dz, dscale, dbias = map(norm.gradients(np.cos(norm.y)).get, ("x", "scale", "bias"))
     dx = reference.conv_backward_data(dz, W, X.shape, padding=1)
     dw = reference.conv_backward_filter(X, dz, W.shape, padding=1)
     expected = norm.y, norm.mean, norm.var, dx, dw, dscale, dbias
     layer, rows = partial(jcc.conv_batch_norm, padding=1), {}
-    for style in ("auto", "explicit", "shard_map"):
-        mesh, args = sharded_arguments(AxisType.Explicit if style == "explicit" else AxisType.Auto)
+    for style, dim in STYLES:
+        mesh, args = sharded_arguments(AxisType.Explicit if style == "explicit" else AxisType.Auto, dim)
         step = with_gradients(layer)
         if style == "shard_map":
             specs = (P("data"), P(), P(), P())
@@ -77,18 +49,15 @@ def distributed_process(port, index):
         for got, want in zip(jax.tree.leaves(results), expected, strict=True):
             for shard in got.addressable_shards:
                 assert_trees_close(shard.data, np.float32(want)[shard.index])
-        rows[style] = [shard.index[0].start for shard in results[0][0].addressable_shards]
+        rows[f"{style} {dim}"] = [shard.index[dim].start for shard in results[0][0].addressable_shards]
     return rows
 
 
 @pytest.mark.slow
 def test_two_distributed_processes_each_compute_their_rows():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    first, second = run_processes(*(("distributed_process", port, index) for index in range(2)))
-    assert first == dict.fromkeys(["auto", "explicit", "shard_map"], [0, 2])  # noqa: RUF024
-    assert second == dict.fromkeys(first, [4, 6])  # noqa: RUF024
+    first, second = run_job(distributed_process)
+    assert first == {f"{style} {dim}": [0, 2] for style, dim in STYLES}
+    assert second == {name: [4, 6] for name in first}
 
 
 # All have the same operands and result, so only what the partitioner's callback holds tells them apart.
@@ -124,7 +93,7 @@ def caching_process(folder):
 
 @pytest.mark.slow
 def test_persistent_cache_hits_under_automatic_sharding_and_never_across_problems(tmp_path):
-    (first,), (second,) = (run_processes(("caching_process", tmp_path)) for _ in range(2))
+    (first,), (second,) = (run_processes(caching_process, [str(tmp_path)]) for _ in range(2))
     for name in PROBLEMS:
         assert (first[name]["hit"], second[name]["hit"]) == (False, True), name
         assert second[name]["y"] == first[name]["y"]
@@ -132,7 +101,3 @@ def test_persistent_cache_hits_under_automatic_sharding_and_never_across_problem
         assert_trees_close(
             np.float32(second[name]["y"]), on_cpu(partial(jcc.conv, **PROBLEMS[name][0]), X, W)
         )
-
-
-if __name__ == "__main__":
-    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

@@ -143,13 +143,6 @@ def test_no_timing_and_no_cache_decides_a_deterministic_plan(machine):
     assert not machine.timed
 
 
-def test_the_processes_of_a_job_do_not_time(machine, monkeypatch):
-    machine.choose()
-    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
-    assert machine.choose().plan.configuration == "eng1_k2=0"
-    assert not machine.timed
-
-
 def test_tensor_cores_follow_the_precision(machine):
     assert machine.choose().plan.configuration == "eng2"
     assert machine.choose(precision="highest").plan.configuration != "eng2"
