@@ -2,7 +2,10 @@ cmake_minimum_required(VERSION 3.26...4.1)
 project(jax_cudnn_conv LANGUAGES CXX)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
-find_package(nanobind CONFIG REQUIRED)
+if(Python_VERSION VERSION_GREATER_EQUAL 3.15)
+  message(FATAL_ERROR "The build requirements have no wheels for Python ${Python_VERSION}. Run `make wheel` "
+    "with Python 3.12 to 3.14 and install the result from dist/: that abi3 wheel serves every later Python.")
+endif()
 
 # The compiler and the headers are build requirements from PyPI, so no CUDA toolkit is needed.
 function(wheel_path out distribution path)
@@ -13,19 +16,31 @@ function(wheel_path out distribution path)
   set(${out} "${result}" PARENT_SCOPE)
 endfunction()
 
-wheel_path(CUDA_ROOT nvidia-cuda-nvcc nvidia/cu13)
+wheel_path(nanobind_DIR nanobind nanobind/cmake)
 wheel_path(CUDNN_INCLUDE nvidia-cudnn-cu13 nvidia/cudnn/include)
 wheel_path(FRONTEND_INCLUDE nvidia-cudnn-frontend include)
 wheel_path(XLA_INCLUDE jaxlib jaxlib/include)
+find_package(nanobind CONFIG REQUIRED)
 
-set(CMAKE_CUDA_COMPILER "${CUDA_ROOT}/bin/nvcc")
-# The wheel's nvcc searches lib64/, but the wheel ships lib/.
-string(APPEND CMAKE_CUDA_FLAGS " \"-L${CUDA_ROOT}/lib\"")
+# PyPI has no nvcc for CUDA 12, so that one must be named.
+wheel_path(CUDA_ROOT nvidia-cuda-nvcc nvidia/cu13)
+if(NOT CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_COMPILER "${CUDA_ROOT}/bin/nvcc")
+endif()
+if(CMAKE_CUDA_COMPILER STREQUAL "${CUDA_ROOT}/bin/nvcc")
+  # The wheel's nvcc searches lib64/, but the wheel ships lib/.
+  string(APPEND CMAKE_CUDA_FLAGS " \"-L${CUDA_ROOT}/lib\"")
+endif()
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
   # 100 also carries PTX, which the driver compiles for any later architecture.
   set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90-real 100 120-real)
 endif()
+# In the flags, because CMake's own trial of the compiler needs it too.
+string(APPEND CMAKE_CUDA_FLAGS " \"-I${PROJECT_SOURCE_DIR}/cpp/glibc\"")
 enable_language(CUDA)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
+  message(FATAL_ERROR "${CMAKE_CUDA_COMPILER} is nvcc ${CMAKE_CUDA_COMPILER_VERSION}, and 12.8 is the oldest that works.")
+endif()
 
 function(kernel_library name)
   add_library(${name} STATIC ${ARGN})
@@ -56,7 +71,7 @@ file(GLOB HOST_SOURCES CONFIGURE_DEPENDS cpp/cudnn/*.cc cpp/handlers/*.cc)
 nanobind_add_module(_ext STABLE_ABI NOMINSIZE ${HOST_SOURCES} cpp/bindings.cc)
 set_target_properties(_ext PROPERTIES CXX_STANDARD 17 CUDA_RUNTIME_LIBRARY Static)
 target_include_directories(_ext SYSTEM PRIVATE
-  "${CUDA_ROOT}/include" "${CUDNN_INCLUDE}" "${FRONTEND_INCLUDE}" "${XLA_INCLUDE}")
+  ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} "${CUDNN_INCLUDE}" "${FRONTEND_INCLUDE}" "${XLA_INCLUDE}")
 # No cuDNN is linked: the extension adopts the one that JAX loads.
 target_compile_definitions(_ext PRIVATE NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING CUDNN_FRONTEND_SKIP_JSON_LIB)
 # Building graphs is not hot, and the frontend compiles much faster at -O1.

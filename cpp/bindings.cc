@@ -67,6 +67,8 @@ NB_MODULE(_ext, module) {
 
   module.def("tensor_bytes", &jcc::TensorBytes);
 
+  module.def("built_for_cuda", [] { return CUDART_VERSION; });
+
   module.def("cudnn_library", [] {
     const jcc::Library& library = jcc::AdoptCudnn();
     return std::tuple(library.version, library.cuda_version, library.path);

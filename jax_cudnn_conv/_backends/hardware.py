@@ -36,13 +36,19 @@ def version_text(cudnn: int) -> str:
     return f"{cudnn // 10000}.{cudnn // 100 % 100}.{cudnn % 100}"
 
 
-def check_versions(cudnn: int, cuda: int, architecture: int) -> None:
-    if cuda // 1000 != 13 or cudnn < LEAST_CUDNN or architecture < LEAST_ARCHITECTURE:
+def check_versions(cudnn: int, cuda: int, architecture: int, built_for: int) -> None:
+    """A driver runs the code of an earlier CUDA too, but not that of a later one."""
+    if cuda // 1000 < built_for // 1000:
         raise UnsuitableGpuError(
-            f"jax_cudnn_conv needs CUDA 13, cuDNN {version_text(LEAST_CUDNN)} or a later 9.x, and a GPU from "
-            f"sm{LEAST_ARCHITECTURE} on; JAX loaded cuDNN {version_text(cudnn)} for CUDA {cuda // 1000} on "
-            f"sm{architecture}. Install 'jax[cuda13]' in place of any other CUDA plugin, or use "
-            "implementation='xla'."
+            f"jax_cudnn_conv was built for CUDA {built_for // 1000}, but JAX loaded CUDA {cuda // 1000}. "
+            "Install 'jax[cuda13]' in place of any other CUDA plugin, build with nvcc 12.8 or 12.9 as "
+            "docs/installation.md says, or use implementation='xla'."
+        )
+    if cudnn < LEAST_CUDNN or architecture < LEAST_ARCHITECTURE:
+        raise UnsuitableGpuError(
+            f"jax_cudnn_conv needs cuDNN {version_text(LEAST_CUDNN)} or a later 9.x, and a GPU from "
+            f"sm{LEAST_ARCHITECTURE} on; JAX loaded cuDNN {version_text(cudnn)} on sm{architecture}. "
+            "Upgrade 'jax[cuda13]' or 'jax[cuda12]', or use implementation='xla'."
         )
 
 
@@ -93,7 +99,7 @@ def _describe(device: Any) -> Gpu:
     except RuntimeError as error:
         raise UnsuitableGpuError(f"{error}. Install 'jax[cuda13]', or use implementation='xla'.") from None
     architecture = int(device.compute_capability.replace(".", ""))
-    check_versions(cudnn, cuda, architecture)
+    check_versions(cudnn, cuda, architecture, native.extension().built_for_cuda())
     return Gpu(device.device_kind, architecture, device.core_count, cudnn, device.local_hardware_id)
 
 

@@ -65,7 +65,8 @@ def _lower(ctx: Any, *operands: Any, pass_: Pass) -> Any:
     run: Callable[..., Sequence[Array]] = functools.partial(_run_shard, pass_)
     with hardware.planning_for(jax_internals.devices(ctx)):
         # custom_partitioning has no autodiff or vmap rule, so it appears only now, after both.
-        if not jax_internals.is_for_one_device(ctx):
+        # Even on one device, a type that is split would trip the reshapes of rewrites and twins.
+        if not jax_internals.is_for_one_device(ctx) or any(ctx.avals_in[0].sharding.spec):
             fingerprint = dispatch.fingerprint(pass_, jax_internals.platforms(ctx))
             mesh = jax_internals.program_mesh(ctx)
             run = functools.partial(partitioning.partitioned, pass_, _run_shard, fingerprint, mesh)

@@ -50,8 +50,24 @@ def test_a_program_lowered_without_a_gpu_keeps_to_every_erratum(monkeypatch):
     assert all(line in text for line in ("block 5", "block 23", "block 58", "forbid tensor_core"))
 
 
-@pytest.mark.parametrize("versions", [(91900, 12090, 90), (91002, 13000, 90), (91900, 13000, 70)])
-def test_an_unsuitable_installation_falls_back_with_one_warning(versions, monkeypatch, caplog):
+@pytest.mark.parametrize("cuda", [12090, 13000])
+def test_an_extension_for_cuda_12_serves_both_plugins(cuda):
+    assert hardware.check_versions(91900, cuda, 90, built_for=12080) is None
+
+
+def test_the_extension_knows_its_cuda():
+    assert 12080 <= native.extension().built_for_cuda() < 14000
+
+
+@pytest.mark.parametrize(
+    ("versions", "cause"),
+    [
+        ((91900, 12090, 90, 13000), "built for CUDA 13, but JAX loaded CUDA 12"),
+        ((91002, 13000, 90, 13000), r"needs cuDNN 9\.12\.0.*loaded cuDNN 9\.10\.2"),
+        ((91900, 12090, 70, 12080), "from sm75 on.*on sm70"),
+    ],
+)
+def test_an_unsuitable_installation_falls_back_with_one_warning(versions, cause, monkeypatch, caplog):
     def layer(x, kernel):
         return jcc.batch_norm(jcc.conv(x, kernel))
 
@@ -61,7 +77,7 @@ def test_an_unsuitable_installation_falls_back_with_one_warning(versions, monkey
     assert not call_names(cuda_text(layer, X, KERNEL))
     (warning,) = caplog.records
     assert "runs on XLA" in warning.message and "jax[cuda13]" in warning.message
-    with pytest.raises(jcc.UnsupportedError, match=r"needs CUDA 13, cuDNN 9\.12\.0.*jax\[cuda13\]"):
+    with pytest.raises(jcc.UnsupportedError, match=cause):
         cuda_text(layer, X, KERNEL, implementation="cudnn")
 
 

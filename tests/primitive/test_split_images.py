@@ -1,5 +1,6 @@
 """Images, channels and kernels split among 8 CPU devices, against one device and against plain JAX."""
 
+import re
 from functools import cache, partial
 
 import jax
@@ -30,6 +31,7 @@ from support.programs import (
 )
 
 import jax_cudnn_conv as jcc
+from examples import split_volume
 from jax_cudnn_conv._fusion.strategies import gram
 
 X, W = random(4, 32, 16, 8), random(3, 3, 8, 8) / 8
@@ -156,6 +158,16 @@ def test_uneven_shards_gather_no_more_than_plain_jax(shards_run):  # noqa: F811
     assert_trees_close(results, on_cpu(step(plain), X, W))
 
 
+@pytest.mark.parametrize("spec", [P("data"), TILES])
+@pytest.mark.parametrize("name", ["transposed", "conv with norm", "max pool"])
+def test_explicit_axes_of_one_device(name, spec):
+    ours, _, args = OPERATIONS[name]
+    with jax.set_mesh(mesh := make_mesh("explicit", data=1, model=1)):
+        placed = place(mesh, args, [spec, *[P()] * len(args)])
+        assert_trees_close(jax.jit(with_gradients(ours))(*placed), expected_step(name))
+        assert call_names(cuda_text(with_gradients(ours), *placed))
+
+
 def test_explicit_axes_gather_what_they_cannot_divide():
     step = with_gradients(partial(jcc.conv_batch_norm, activation="elu"))
     args = X, W, SCALE, BIAS
@@ -228,6 +240,18 @@ def test_native_calls_and_explain_get_a_shard_with_its_halos():
     assert call_names(text) == call_names(cuda_text(with_gradients(ours), *args)) != []
     assert "tensor<2x10x16x8xf32>" in text
     assert jcc.explain(ours, *placed).rows[0].shapes == "float32 (2, 10, 16, 8) (3, 3, 8, 8) -> (2, 8, 16, 8)"
+
+
+@pytest.mark.slow
+def test_the_example_learns_and_needs_a_fraction_of_the_memory(monkeypatch, capsys):
+    monkeypatch.setattr(jax, "devices", partial(jax.devices, "cpu"))
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    split_volume.main(["--steps", "6", "--size", "32", "--width", "4", "--levels", "2"])
+    printed = capsys.readouterr().out
+    first, last = map(float, re.search(r"([\d.]+) at first, ([\d.]+) at the end", printed).groups())
+    unsplit, *each = map(float, re.findall(r"([\d.]+) MiB", printed))
+    assert last < first
+    assert len(each) == 8 and max(each) < unsplit / 4
 
 
 def test_a_dimension_that_xla_splits_along_part_of_a_mesh_axis():

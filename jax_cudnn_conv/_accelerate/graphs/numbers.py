@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -81,6 +82,9 @@ def _apply(node: Node, operands: list[np.ndarray], rounds: bool) -> Any:
     if node.op == "integer_pow":
         return operands[0] ** float(params["y"])
     if node.op == "custom_jvp_call":
+        # JAX's slope of erf calls this helper, which works on a float's bits.
+        if re.match(r"exp_neg_sq at .*jax._src", params["call_jaxpr"].debug_info.func_src_info or ""):
+            return np.exp(-np.square(operands[0]))
         body, _ = read(closed(params["call_jaxpr"]))
         return _compute(body.end.inputs[0], dict(zip(body.inputs, operands)), rounds)
     return _FUNCTIONS[node.op](*operands) if node.op in _FUNCTIONS else _rearranged(node, *operands)
