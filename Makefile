@@ -44,14 +44,14 @@ lint: $(FOR_LINT)
 	find cpp tests/*.cu -type f | xargs $(PYTHON) -c "import clang_format; clang_format.clang_format()" --dry-run --Werror
 
 # Into the checkout, which is what the other targets import.
-extension: $(TOOLS)/installed
+extension: $(VENV)/tools/installed
 	$(WITH_TOOLS) cmake -S . -B "$(TOOLS)/build" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
 		-DPython_EXECUTABLE="$(TOOLS)/bin/python" $(CMAKE_ARGS)
 	$(WITH_TOOLS) cmake --build "$(TOOLS)/build"
 	$(WITH_TOOLS) cmake --install "$(TOOLS)/build" --prefix .
 
 # For every architecture. Built with Python 3.12 or later, it serves all of those.
-wheel: $(TOOLS)/installed
+wheel: $(VENV)/tools/installed
 	rm -rf "$(TOOLS)/wheel"
 	$(WITH_TOOLS) python -m pip wheel . --verbose --no-deps --no-build-isolation \
 		-Cbuild-dir="$(TOOLS)/wheel-build" --wheel-dir "$(TOOLS)/wheel"

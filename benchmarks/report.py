@@ -8,7 +8,6 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from statistics import geometric_mean
 
 from matplotlib.figure import Figure
 
@@ -18,11 +17,11 @@ from benchmarks.results import Row
 ROOT = Path(__file__).parent.parent
 REGION = re.compile(r"^(<!-- benchmark: (\S+) -->\n).*?(^<!-- /benchmark -->)", re.DOTALL | re.MULTILINE)
 BARS = {
-    "xla": ("XLA / Flax", "#9aa0a6"),
+    "xla": ("Flax", "#9aa0a6"),
     "torch": ("PyTorch", "#f0a35e"),
     "compile": ("torch.compile", "#c8553d"),
+    "jcc": ("Flax with jcc.accelerate", "#1a73e8"),
 }
-BARS["jcc"] = ("jax_cudnn_conv", "#1a73e8")
 
 
 def fill_regions(page: str, texts: Mapping[str, str]) -> str:
@@ -34,42 +33,28 @@ def fill_regions(page: str, texts: Mapping[str, str]) -> str:
     return REGION.sub(fill, page)
 
 
-def with_most_peers(cases: Sequence[tables.Entry]) -> list[tables.Entry]:
-    """A case that lacks the fastest peer would flatter the mean."""
-    counts = [sum(bool(tables.value(entry, peer)) for peer in tables.PEERS) for entry in cases]
-    return [entry for entry, count in zip(cases, counts) if count == max(counts)]
-
-
 def draw_chart(machine: Row, rows: Sequence[Row]) -> Figure:
-    """Each contender's speed as a multiple of the fastest peer's."""
-    panels = {
-        "Training step": {name: [entry] for name, entry in tables.entries(rows, "networks").items()},
-        "Operators, forward and gradients (geometric mean)": {
-            name: with_most_peers(list(cases.values()))
-            for name in tables.OPERATOR_SETS
-            if (cases := tables.entries(rows, name))
-        },
+    """Each contender's speed on each network, as a multiple of the fastest peer's."""
+    figure = Figure(figsize=(12, 3.6), layout="constrained")
+    axes, legend = figure.subplots(), {}
+    networks = {
+        name: e for name, e in tables.entries(rows, "networks").items() if tables.speedups([e], "jcc")
     }
-    figure = Figure(figsize=(11, 7.5), layout="constrained")
-    legend = {}
-    for axes, (title, panel) in zip(figure.subplots(1, 2), panels.items()):
-        groups = {name: group for name, group in panel.items() if tables.speedups(group, "jcc")}
-        for position, group in enumerate(groups.values()):
-            gains = {who: each for who in BARS if (each := tables.speedups(group, who))}
-            for index, (who, each) in enumerate(gains.items()):
-                label, colour = BARS[who]
-                offset = 0.2 * (index - (len(gains) - 1) / 2)
-                legend[label] = bar = axes.barh(position + offset, geometric_mean(each), 0.19, color=colour)
-                axes.bar_label(
-                    bar, fmt="%.2f", padding=2, size=8, weight="bold" if who == "jcc" else "normal"
-                )
-        axes.axvline(1, color="black", linewidth=0.6, zorder=0)
-        axes.set_yticks(range(len(groups)), list(groups))
-        axes.invert_yaxis()
-        axes.margins(x=0.1)
-        axes.set(title=title, xlabel=f"speed / fastest peer shown, on {machine.get('device')}")
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=4, frameon=False)
+    for position, entry in enumerate(networks.values()):
+        gains = {who: gain[0] for who in BARS if (gain := tables.speedups([entry], who))}
+        for index, (who, gain) in enumerate(gains.items()):
+            label, colour = BARS[who]
+            legend[label] = bar = axes.bar(
+                position + 0.2 * (index - (len(gains) - 1) / 2), gain, 0.19, color=colour
+            )
+            if who == "jcc":
+                axes.bar_label(bar, fmt="%.2fx", padding=2, size=9, weight="bold")
+    axes.axhline(1, color="black", linewidth=0.6, zorder=0)
+    axes.set_xticks(range(len(networks)), list(networks), size=8.5)
+    axes.margins(x=0.01, y=0.1)
+    axes.set(title=f"One training step on {machine.get('device')}", ylabel="speed / fastest peer's")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(legend.values(), legend.keys(), loc="upper left", ncols=4, frameon=False)
     return figure
 
 

@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        # Python 3.11 gets the oldest supported JAX, and 3.13 the newest.
+        # Python 3.11 gets the oldest supported JAX, and 3.13 the newest that is locked.
         python: ["3.11", "3.13"]
     steps:
       - uses: actions/checkout@v4
