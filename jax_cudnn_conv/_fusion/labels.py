@@ -31,8 +31,9 @@ def left_to_xla(what: str, reason: str) -> contextlib.AbstractContextManager[Non
     return jax.named_scope(f"jcc[left; {what}; {reason}; {next(_serial_numbers)}]")
 
 
-def without_labels(scope: str) -> str:
-    return _PATTERN.sub("", scope)
+def layer_of(scope: str) -> str:
+    """The model's own names. It ends at the first chain, inside which a backward pass repeats them."""
+    return _PATTERN.sub("", scope.partition("jcc[fused;")[0])
 
 
 def in_scope(scope: str) -> list[Label]:

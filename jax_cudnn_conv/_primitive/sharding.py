@@ -51,12 +51,15 @@ def find_splits(
     return splits
 
 
+def _explicit_mesh(types: Iterable[Any]) -> Any:
+    return next((t.sharding.mesh for t in types if t.sharding.mesh.explicit_axes), None)
+
+
 def explicit_splits(axes_of: Iterable[Axes], types: Sequence[Any], images: Iterable[Shape] = ()) -> Splits:
     """Along the batch and space. A type cannot be split unevenly, so the devices must divide `images` too."""
-    named = [(axes.dimensions(t.shape), t) for axes, t in zip(axes_of, types)]
-    mesh = next((t.sharding.mesh for t in types if t.sharding.mesh.explicit_axes), None)
-    if mesh is None:
+    if (mesh := _explicit_mesh(types)) is None:
         return {}
+    named = [(axes.dimensions(t.shape), t) for axes, t in zip(axes_of, types)]
     shapes = [(names, t.shape) for names, t in named] + [(Axes.IMAGE.dimensions(s), s) for s in images]
     sizes = [(name, size) for names, shape in shapes for name, size in zip(names, shape) if name]
 
@@ -107,8 +110,7 @@ def reshape_alike(value: Array, shape: Shape) -> Array:
 def split_alike(axes_of: Sequence[Axes], values: Sequence[Any], images: Iterable[Shape] = ()) -> list[Any]:
     """Under explicit axes, splits all values as `explicit_splits` says. None stays None."""
     given = [(axes, jax.typeof(value)) for axes, value in zip(axes_of, values) if value is not None]
-    mesh = next((t.sharding.mesh for _, t in given if t.sharding.mesh.explicit_axes), None)
-    if mesh is None:
+    if (mesh := _explicit_mesh(t for _, t in given)) is None:
         return list(values)
     splits = explicit_splits([axes for axes, _ in given], [t for _, t in given], images)
     return [

@@ -37,6 +37,7 @@ def test_it_opens_with_totals_and_names_the_layers():
         "first",
         "second",
     ]
+    assert {row.layer for row in explanation.rows} == {"Block/first", "Block/second"}
     assert str(explanation).splitlines()[:2] == [
         "Fused, and by which strategy:",
         "  2 x  conv, batch norm, relu  norm passes",

@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen as nn
 from jax import P, lax
+from jax.flatten_util import ravel_pytree
 from jax.sharding import NamedSharding
 from support.meshes import (
     bytes_moved,
@@ -240,6 +242,46 @@ def test_native_calls_and_explain_get_a_shard_with_its_halos():
     assert call_names(text) == call_names(cuda_text(with_gradients(ours), *args)) != []
     assert "tensor<2x10x16x8xf32>" in text
     assert jcc.explain(ours, *placed).rows[0].shapes == "float32 (2, 10, 16, 8) (3, 3, 8, 8) -> (2, 8, 16, 8)"
+
+
+class Network(nn.Module):
+    """Has a chain of each kind."""
+
+    @nn.compact
+    def __call__(self, x):
+        def norm(x):
+            return nn.BatchNorm(use_running_average=False)(x)
+
+        skip = nn.silu(nn.GroupNorm(2)(nn.Conv(8, (3, 3))(x)))
+        x = nn.max_pool(nn.relu(norm(nn.Conv(8, (3, 3), use_bias=False)(skip))), (3, 3), (2, 2), "SAME")
+        x = nn.silu(norm(nn.Conv(8, (3, 3), feature_group_count=8, use_bias=False)(x)))
+        x = x * nn.sigmoid(nn.Dense(8)(x.mean((1, 2))))[:, None, None]
+        x = nn.Conv(8, (3, 3))(jnp.repeat(jnp.repeat(x, 2, 1), 2, 2))
+        return nn.tanh(nn.GroupNorm(4)(jnp.concatenate([x, skip], -1)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [32, 20])
+def test_an_accelerated_network_on_a_split_image(rows):
+    """With 20 rows, the pooled image does not divide among the devices."""
+
+    def step(model):
+        return with_gradients(lambda x, params: model.apply(variables | params, x, mutable="batch_stats"))
+
+    variables = jax.device_get(jax.jit(Network().init)(jax.random.key(0), X))
+    args, ours, plain = (
+        (X[:, :rows], {"params": variables["params"]}),
+        step(jcc.accelerate(Network())),
+        step(Network()),
+    )
+    assert len(jcc.explain(ours, *args).fused) == 5
+    compiled, results = compiled_on("auto", ours, args, [TILES])
+    assert gathered_bytes(compiled) <= gathered_bytes(compiled_on("auto", plain, args, [TILES])[0])
+    expected = on_cpu(plain, *args)
+    # A bias before a norm has a gradient of zero but for rounding, so all gradients share one scale.
+    assert_trees_close(
+        *((out, ravel_pytree(gradients)[0]) for out, gradients in jax.device_get((results, expected)))
+    )
 
 
 @pytest.mark.slow

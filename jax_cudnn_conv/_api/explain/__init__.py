@@ -34,7 +34,7 @@ def _row(pass_: Pass, operands: Sequence[Any], scope: str) -> Row:
     shapes = (
         f"{operands[0].dtype} {' '.join(str(operand.shape) for operand in operands[:2])} -> {result.shape}"
     )
-    layer = "/".join(filter(None, _TRANSFORMATION.sub("", labels.without_labels(scope)).split("/")))
+    layer = "/".join(filter(None, _TRANSFORMATION.sub("", labels.layer_of(scope)).split("/")))
     return Row(pass_.name, shapes, decision.route, decision.plan, decision.workspace, decision.reason, layer)
 
 
