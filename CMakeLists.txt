@@ -30,6 +30,7 @@ endif()
 if(CMAKE_CUDA_COMPILER STREQUAL "${CUDA_ROOT}/bin/nvcc")
   # The wheel's nvcc searches lib64/, but the wheel ships lib/.
   string(APPEND CMAKE_CUDA_FLAGS " \"-L${CUDA_ROOT}/lib\"")
+  link_directories("${CUDA_ROOT}/lib") # CMake would cut the flag's path at a space.
 endif()
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
   # 100 also carries PTX, which the driver compiles for any later architecture.
