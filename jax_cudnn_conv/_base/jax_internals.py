@@ -6,6 +6,7 @@ never a silent change of behaviour.
 
 import contextlib
 import pkgutil
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -96,6 +97,11 @@ def passing_for(other: jax.core.Trace) -> Iterator[None]:
 def has_side_effects(eqn: core.JaxprEqn) -> bool:
     """Using an axis's name counts as an effect in JAX, but a collective may be moved or repeated."""
     return any(not isinstance(effect, _NamedAxisEffect) for effect in eqn.effects)
+
+
+def is_gaussian(function: Any) -> bool:
+    """Whether this jaxpr is the `exp(-x * x)` in erf's slope, which newer JAX works out on a float's bits."""
+    return bool(re.match(r"exp_neg_sq at .*jax._src", function.debug_info.func_src_info or ""))
 
 
 def is_directly_under_vmap() -> bool:

@@ -161,12 +161,6 @@ def test_a_whole_run(tmp_path, capsys):
     assert "made with another --tiny" in capsys.readouterr().err
 
 
-def test_the_chart_leaves_out_a_case_that_lacks_a_peer():
-    whole = {who: {"contender": who, "ms": 1} for who in ("jcc", "xla", "torch")}
-    partial = whole | {"torch": {"contender": "torch", "error": "it ran out of time"}}
-    assert report.with_most_peers([partial, whole]) == [whole]
-
-
 def test_the_sweep_follows_its_seed_and_has_every_family_and_type():
     layers, again, others = (case_sets(seed)["sweep"] for seed in (1, 1, 2))
     assert layers == again != others

@@ -2,13 +2,13 @@
 
 import functools
 import math
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from ..._base import jax_internals
 from ..nested import closed
 from .graph import Node, Value, in_order
 from .reading import read
@@ -82,8 +82,7 @@ def _apply(node: Node, operands: list[np.ndarray], rounds: bool) -> Any:
     if node.op == "integer_pow":
         return operands[0] ** float(params["y"])
     if node.op == "custom_jvp_call":
-        # JAX's slope of erf calls this helper, which works on a float's bits.
-        if re.match(r"exp_neg_sq at .*jax._src", params["call_jaxpr"].debug_info.func_src_info or ""):
+        if jax_internals.is_gaussian(params["call_jaxpr"]):
             return np.exp(-np.square(operands[0]))
         body, _ = read(closed(params["call_jaxpr"]))
         return _compute(body.end.inputs[0], dict(zip(body.inputs, operands)), rounds)
