@@ -41,7 +41,7 @@ def draw_chart(machine: Row, rows: Sequence[Row]) -> Figure:
         name: e for name, e in tables.entries(rows, "networks").items() if tables.speedups([e], "jcc")
     }
     for position, entry in enumerate(networks.values()):
-        gains = {who: gain[0] for who in BARS if (gain := tables.speedups([entry], who))}
+        gains = {who: each[0] for who in BARS if (each := tables.speedups([entry], who))}
         for index, (who, gain) in enumerate(gains.items()):
             label, colour = BARS[who]
             legend[label] = bar = axes.bar(
