@@ -78,7 +78,9 @@ def one_of_each_kind():
 KINDS = one_of_each_kind()
 
 
-@pytest.mark.parametrize("dimensions", ["batch and space", "space and channels"])
+@pytest.mark.parametrize(
+    "dimensions", ["batch and space", pytest.param("space and channels", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_pass_on_uneven_shards(kind, dimensions, shards_run):  # noqa: F811
     pass_, operands = KINDS[kind].pass_, KINDS[kind].operands()
@@ -106,6 +108,7 @@ SPLITS = st.sampled_from(
 EPILOGUES = st.sampled_from([Epilogue(), Epilogue(True, True, Activation("relu")), Epilogue(moments=True)])
 
 
+@pytest.mark.slow
 @settings(max_examples=40, derandomize=True, deadline=None)
 @given(windows((1, 3)), st.sampled_from(["fprop", "dgrad", "wgrad"]), EPILOGUES, st.integers(-1, 0), SPLITS)
 def test_convolutions_with_any_window(geometry, op, epilogue, crop, spec):
@@ -118,6 +121,7 @@ def test_convolutions_with_any_window(geometry, op, epilogue, crop, spec):
     assert_trees_close(results, on_cpu(pass_.cpu_twin, *operands))
 
 
+@pytest.mark.slow
 @settings(max_examples=20, derandomize=True, deadline=None)
 @given(
     windows((1, 1)), st.sampled_from(["max", "max backward", "sum", "sum backward"]), st.booleans(), SPLITS

@@ -209,6 +209,7 @@ def test_accelerate_exchanges_halos_along_a_signal(style):
     assert_trees_close(results, on_cpu(with_gradients(conv), *args))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["conv with norm", "max pool"])
 def test_forward_mode_and_second_order_on_explicit_axes(name):
     def curvature(f):
