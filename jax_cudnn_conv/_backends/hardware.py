@@ -15,6 +15,7 @@ from . import native
 
 LEAST_CUDNN = 91200
 LEAST_ARCHITECTURE = 75
+_NEWEST_CUDA = 13
 
 _program_devices = contextvars.ContextVar[Sequence[Any]]("program_devices", default=())
 
@@ -38,7 +39,7 @@ def version_text(cudnn: int) -> str:
 
 def check_versions(cudnn: int, cuda: int, architecture: int, built_for: int) -> None:
     """A driver runs the code of an earlier CUDA too, but not that of a later one."""
-    if cuda // 1000 < built_for // 1000:
+    if not built_for // 1000 <= cuda // 1000 <= _NEWEST_CUDA:
         raise UnsuitableGpuError(
             f"jax_cudnn_conv was built for CUDA {built_for // 1000}, but JAX loaded CUDA {cuda // 1000}. "
             "Install 'jax[cuda13]' in place of any other CUDA plugin, build with nvcc 12.8 or 12.9 as "

@@ -63,6 +63,7 @@ def test_the_extension_knows_its_cuda():
     ("versions", "cause"),
     [
         ((91900, 12090, 90, 13000), "built for CUDA 13, but JAX loaded CUDA 12"),
+        ((91900, 14000, 90, 13000), "built for CUDA 13, but JAX loaded CUDA 14"),
         ((91002, 13000, 90, 13000), r"needs cuDNN 9\.12\.0.*loaded cuDNN 9\.10\.2"),
         ((91900, 12090, 70, 12080), "from sm75 on.*on sm70"),
     ],
@@ -77,7 +78,7 @@ def test_an_unsuitable_installation_falls_back_with_one_warning(versions, cause,
     assert not call_names(cuda_text(layer, X, KERNEL))
     (warning,) = caplog.records
     assert "runs on XLA" in warning.message and "jax[cuda13]" in warning.message
-    with pytest.raises(jcc.UnsupportedError, match=cause):
+    with pytest.raises(jcc.UnsupportedError, match=cause + r".*jax\[cuda13\]"):
         cuda_text(layer, X, KERNEL, implementation="cudnn")
 
 
