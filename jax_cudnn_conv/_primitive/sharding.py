@@ -1,7 +1,6 @@
 """Sharding where it is part of an array's type: explicit axes, and the varying axes of `shard_map`."""
 
-import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +11,7 @@ from jax.sharding import NamedSharding
 
 from .._passes.base import Axes, Dimensions, Pass
 from .._passes.geometry import Shape
+from .._passes.shards import Cut
 
 # For the name of each dimension that is split, the mesh axes that split it.
 Splits = dict[str, tuple[str, ...]]
@@ -23,7 +23,7 @@ def axis_names(entry: Any) -> tuple[str, ...]:
 
 
 def parts_of(mesh: Any, names: Iterable[str]) -> int:
-    return math.prod(mesh.shape[name] for name in names)
+    return Cut(tuple(names), mesh.shape).parts
 
 
 def parts_along(value: Array, axis: int) -> int:
@@ -69,8 +69,9 @@ def explicit_splits(axes_of: Iterable[Axes], types: Sequence[Any], images: Itera
     return find_splits([(names, t.sharding.spec) for names, t in named], sorted(dict(sizes)), divides)
 
 
-def image_shapes(pass_: Pass, *operands: Any) -> list[Shape]:
-    return [result.shape for result in pass_.results(*operands) if result.axes.has_space]
+def image_shapes(pass_: Pass, *operands: Any) -> Iterator[Shape]:
+    """Of the results. Lazy, since only explicit axes ask."""
+    yield from (result.shape for result in pass_.results(*operands) if result.axes.has_space)
 
 
 def result_types(pass_: Pass, *operands: ShapedArray) -> list[ShapedArray]:
@@ -150,6 +151,6 @@ def batch_locally(rule: Callable[..., Any], operands: Sequence[Array], dims: Seq
         mesh=sharding.mesh,
         in_specs=tuple(P() if dim is None else P(*[None] * dim, members) for dim in dims),
         out_specs=P(members),
-        axis_names=set(jax.tree.leaves(members)),
+        axis_names=set(axis_names(members)),
     )(*operands)
     return outs, [0] * len(outs)

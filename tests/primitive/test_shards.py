@@ -88,7 +88,7 @@ def test_every_pass_on_uneven_shards(kind, dimensions, shards_run):  # noqa: F81
     spec = ("b", "a", *between, None) if dimensions == "batch and space" else (None, "a", *between, "b")
     results = run_split(pass_, operands, make_mesh("auto", a=4, b=2), spec)
     assert shards_run or kind.startswith("gate")  # XLA sums those over uneven shards.
-    assert all(shape[1] < max(v.shape[1] for v in operands if v.ndim > 2) for _, shape in shards_run)
+    assert all(shape[1] < max(v.shape[1] for v in operands if v.ndim > 2) for shape in shards_run)
     assert_trees_close(results, on_cpu(pass_.cpu_twin, *operands))
 
 

@@ -113,7 +113,7 @@ def test_a_split_image_is_never_gathered(name, style, spec, shards_run):  # noqa
     ours, _, args = OPERATIONS[name]
     compiled, results = compiled_on(style, with_gradients(ours), args, [spec])
     assert shards_run
-    assert all(shape[1] < 32 for _, shape in shards_run)
+    assert all(shape[1] < 32 for shape in shards_run)
     assert gathered_bytes(compiled) == 0
     assert_trees_close(results, expected_step(name))
     for image in (array for array in jax.tree.leaves(results) if array.shape[0] == 4):
@@ -155,7 +155,7 @@ def test_uneven_shards_gather_no_more_than_plain_jax(shards_run):  # noqa: F811
 
     plain = partial(lax.conv_general_dilated, window_strides=(1, 1), padding="VALID", dimension_numbers=NHWC)
     compiled, results = compiled_on("auto", step(jcc.conv), (X, W), [TILES])
-    assert all(shape[1] <= 10 for _, shape in shards_run)
+    assert all(shape[1] <= 10 for shape in shards_run)
     assert gathered_bytes(compiled) <= gathered_bytes(compiled_on("auto", step(plain), (X, W), [TILES])[0])
     assert_trees_close(results, on_cpu(step(plain), X, W))
 

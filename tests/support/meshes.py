@@ -17,30 +17,28 @@ def cpu_by_default():
         yield
 
 
-@pytest.fixture
-def batches_run(monkeypatch):
-    """The batch size of each pass lowered. XLA can split a twin unaided, so its HLO alone proves nothing."""
-    seen, decide = [], dispatch.decide
-
-    def record(step, platform, *operands):
-        seen.append(operands[0].shape[0])
-        return decide(step, platform, *operands)
-
-    monkeypatch.setattr(dispatch, "decide", record)
-    return seen
-
-
-@pytest.fixture
-def shards_run(monkeypatch):
-    """The name of each pass lowered, and the shape of its first operand."""
+def record_each_pass(monkeypatch, describe):
+    """A list that gets `describe` of the first operand of each pass that is lowered."""
     seen, decide = [], dispatch.decide
 
     def record(pass_, platform, *operands):
-        seen.append((pass_.name, operands[0].shape))
+        seen.append(describe(operands[0]))
         return decide(pass_, platform, *operands)
 
     monkeypatch.setattr(dispatch, "decide", record)
     return seen
+
+
+@pytest.fixture
+def batches_run(monkeypatch):
+    """The batch size of each pass lowered. XLA can split a twin unaided, so its HLO alone proves nothing."""
+    return record_each_pass(monkeypatch, lambda operand: operand.shape[0])
+
+
+@pytest.fixture
+def shards_run(monkeypatch):
+    """The shape of each pass's first operand."""
+    return record_each_pass(monkeypatch, lambda operand: operand.shape)
 
 
 def make_mesh(style, **sizes):

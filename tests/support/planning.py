@@ -10,6 +10,17 @@ from jax_cudnn_conv._passes.conv import ConvPass, Epilogue
 from jax_cudnn_conv._passes.geometry import Axis, Geometry
 from jax_cudnn_conv._passes.problem import Problem
 
+# Large enough for the default search to time it.
+TIMED = {
+    "op": "dgrad",
+    "size": (64, 64),
+    "kernel": 5,
+    "stride": 2,
+    "padding": (2, 2),
+    "channels": (3, 32),
+    "batch": 32,
+}
+
 
 def make_problem(
     op,

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from jax import P
 from support.machine import FLOAT32, Machine
-from support.meshes import make_mesh, place
-from support.planning import make_problem
+from support.meshes import make_mesh, place, record_each_pass
+from support.planning import TIMED, make_problem
 from support.processes import join_job, run_job, run_processes
 from support.programs import with_gradients
 
@@ -17,7 +17,7 @@ import jax_cudnn_conv as jcc
 from jax_cudnn_conv._backends import hardware, native
 from jax_cudnn_conv._backends.cudnn import engines
 from jax_cudnn_conv._base import jax_internals
-from jax_cudnn_conv._tuning import cache, choice, dispatch
+from jax_cudnn_conv._tuning import cache, choice
 
 X, W = np.ones((8, 8, 8, 8), np.float32), np.ones((3, 3, 8, 8), np.float32)
 
@@ -78,24 +78,21 @@ def test_the_first_process_to_choose_decides_and_waits_for_nobody(tmp_path):
 @pytest.fixture
 def planned_on(monkeypatch):
     """The CPU devices pass for this process's GPUs. Collects the numbers of those of each decision."""
-    seen, decide = set(), dispatch.decide
 
-    def record(*args):
+    def devices(_):
         with hardware.threads(1) as pool:  # As a search does.
-            seen.add(tuple(device.id for device in pool.submit(hardware.cuda_devices).result()))
-        return decide(*args)
+            return tuple(device.id for device in pool.submit(hardware.cuda_devices).result())
 
     monkeypatch.setattr(hardware, "_local_devices", lambda: jax.devices("cpu"))
-    monkeypatch.setattr(dispatch, "decide", record)
     jax.clear_caches()
-    return seen
+    return record_each_pass(monkeypatch, devices)
 
 
 def test_plans_are_made_on_the_default_device_or_on_the_operands(planned_on):
     with jax.default_device(jax.devices("cpu")[3]):
         jax.jit(jcc.conv)(X, W)
     jax.jit(jcc.conv)(jax.device_put(X, jax.devices("cpu")[5]), W)
-    assert planned_on == {(3,), (5,)}
+    assert set(planned_on) == {(3,), (5,)}
 
 
 @pytest.mark.parametrize("style", ["auto", "explicit", "shard_map"])
@@ -106,7 +103,7 @@ def test_plans_are_made_on_the_devices_of_the_mesh(style, planned_on):
     if style == "shard_map":
         conv = jax.shard_map(conv, mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data"))
     jax.jit(conv)(*place(mesh, (X, W), (P("data"), P())))
-    assert planned_on == {(4, 5)}
+    assert set(planned_on) == {(4, 5)}
 
 
 def test_a_plan_is_built_ahead_on_all_of_a_programs_gpus_at_once(monkeypatch):
@@ -129,15 +126,7 @@ def test_a_plan_is_built_ahead_on_all_of_a_programs_gpus_at_once(monkeypatch):
 
 def tuning_process(port, index, folder):
     join_job(port, index)
-    shape = {
-        "op": "dgrad",
-        "size": (64, 64),
-        "kernel": 5,
-        "stride": 2,
-        "padding": (2, 2),
-        "channels": (3, 32),
-    }
-    plan, reason = choice.choose(make_problem(**shape, batch=32, cache_dir=Path(folder, str(index))))
+    plan, reason = choice.choose(make_problem(**TIMED, cache_dir=Path(folder, str(index))))
     return plan.to_json(), reason
 
 

@@ -6,7 +6,7 @@ import logging
 import jax
 import numpy as np
 import pytest
-from support.planning import make_problem, random_operands
+from support.planning import TIMED, make_problem, random_operands
 
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv._backends import hardware
@@ -19,15 +19,6 @@ from jax_cudnn_conv._tuning.plan import Plan
 
 pytestmark = pytest.mark.gpu
 SAME = {"size": (14, 16), "kernel": 3, "padding": (1, 1), "channels": (64, 64)}
-TIMED = {
-    "op": "dgrad",
-    "size": (64, 64),
-    "kernel": 5,
-    "stride": 2,
-    "padding": (2, 2),
-    "channels": (3, 32),
-    "batch": 32,
-}
 
 
 def assert_right(problem, plan, operands=None):
