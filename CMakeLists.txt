@@ -52,7 +52,7 @@ function(kernel_library name)
 endfunction()
 
 file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS cpp/kernels/*/*.cu)
-file(GLOB HOPPER_SOURCES CONFIGURE_DEPENDS cpp/kernels/hopper/*.cu)
+file(GLOB HOPPER_SOURCES CONFIGURE_DEPENDS cpp/kernels/hopper/*.cu cpp/kernels/halo/*.cu)
 list(REMOVE_ITEM KERNEL_SOURCES ${HOPPER_SOURCES})
 kernel_library(kernels ${KERNEL_SOURCES})
 # Their instructions exist on this one architecture, so the chosen ones do not apply.

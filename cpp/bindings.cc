@@ -47,7 +47,7 @@ NB_MODULE(_ext, module) {
     return configurations;
   });
 
-  // Returns the workspace's bytes. Raises ValueError beyond the kernel's limits, and RuntimeError for a
+  // Returns the workspace's bytes and the expected cycles. Raises ValueError beyond the kernel's limits, and RuntimeError for a
   // fault.
   module.def("check_call",
              [](const std::string& name, const std::string& configuration,
@@ -62,7 +62,7 @@ NB_MODULE(_ext, module) {
                };
                jcc::Call call(std::move(arrays), setting, workspace_limit);
                jcc::Prepare(name, configuration, call);
-               return call.WorkspaceTaken();
+               return std::pair(call.WorkspaceTaken(), call.expected_cycles);
              });
 
   module.def("tensor_bytes", &jcc::TensorBytes);

@@ -8,6 +8,7 @@
 
 #include "kernels/conv/gram_backward.h"
 #include "kernels/depthwise/depthwise.h"
+#include "kernels/halo/halo.h"
 #include "kernels/hopper/hopper.h"
 #include "kernels/norm/norm.h"
 #include "kernels/pool/pool.h"
@@ -204,22 +205,49 @@ void LaunchProduct() {
 }
 
 void LaunchHalo() {
-  const int taps = Between(0, 1) ? 3 : 1, depth = taps == 3 ? Between(1, 6) : 1;
-  HaloArgs args{Between(1, 3), {{depth, depth, taps, 1, taps / 2, 1}}};
-  size_t inputs = args.batch * depth, outputs = inputs;
-  for (int i = 1; i < 3; ++i) {
-    args.axes[i] = {Between(1, 30), Between(1, 30), 3, 1, Between(-1, 3), 1};
-    inputs *= args.axes[i].input;
-    outputs *= args.axes[i].output;
+  HaloShape shape{Between(0, 1) ? DType::kBF16 : DType::kF16, Between(1, 3), Between(0, 2) ? 1 : 2};
+  const int multiple = 8 * shape.groups, rank = Between(1, 3);
+  shape.ins = multiple * Between(1, 8);
+  shape.outs = multiple * Between(1, 8);
+  shape.per_sample = Between(0, 1);
+  shape.cores = Between(1, 6);
+  const int ins = shape.groups * shape.ins, outs = shape.groups * shape.outs;
+  size_t x = 2 * shape.batch * ins, y = 2 * shape.batch * outs, weights = shape.ins * outs;
+  for (int i = 0; i < 3; ++i) {
+    const int most = rank == 1 ? 200 : 40 / rank;
+    shape.axes[i] = {Between(1, most), Between(1, most), Between(0, 1) ? 3 : Between(1, 4),
+                     Between(0, 3) ? 1 : 2, Between(-1, 3), Between(0, 3) ? 1 : 3};
+    if (i < 3 - rank) shape.axes[i] = {1, 1, 1, 1, 0, 1};
+    x *= shape.axes[i].input;
+    y *= shape.axes[i].output;
+    weights *= shape.axes[i].kernel;
   }
-  args.channels_read = 32 * Between(1, 2);
-  args.channels_written = HaloChannelsPerBlock(taps) * Between(1, 2);
-  args.transposed = Between(0, 1);
-  args.cores = Between(1, 6);
-  args.in = Allocate(2 * inputs * args.channels_read);
-  args.kernel = Allocate(2 * 9 * taps * args.channels_read * args.channels_written);
-  args.out = Allocate(2 * outputs * args.channels_written);
-  Finish(HaloConvolve(0, args));
+  const int samples = shape.per_sample ? shape.batch : 1;
+  auto floats = [](size_t count) { return static_cast<float*>(Allocate(count * sizeof(float))); };
+  const Prologue norm{floats(kVectorRows * samples * ins), shape.per_sample, {ActivationKind::kSilu}};
+  const Prologue prologue = Between(0, 1) ? norm : Prologue{nullptr, false, {ActivationKind(Between(0, 1))}};
+  auto with_reduced = [&](HaloDataArgs args, const DataSchedule& schedule, int values) {
+    args.reduced = floats(values * samples);
+    args.workspace = floats(values * samples * schedule.blocks);
+    return args;
+  };
+  if (const auto schedule = ScheduleData(shape, false)) {
+    const HaloDataArgs args{Allocate(x), Allocate(2 * weights), Allocate(y),  prologue,
+                            nullptr,     floats(outs),          floats(outs), Allocate(y)};
+    Finish(HaloConvolve(0, *schedule, args));
+    Finish(HaloConvolveWithMoments(0, *schedule, with_reduced(args, *schedule, kMomentFields * outs)));
+  }
+  if (const auto schedule = ScheduleData(shape, true)) {
+    HaloDataArgs args{Allocate(y), Allocate(2 * weights), Allocate(x), norm, Allocate(x)};
+    args.residual = Allocate(x);
+    Finish(HaloThroughActivation(0, *schedule, args));
+    Finish(HaloWithNormSums(0, *schedule, with_reduced(args, *schedule, kNormSums * ins)));
+  }
+  if (const auto schedule = ScheduleFilter(shape)) {
+    float* workspace = floats(schedule->blocks * schedule->PartBytes() / sizeof(float));
+    Finish(HaloFilterGradient(
+        0, *schedule, {Allocate(x), Allocate(y), prologue, Allocate(2 * weights), false, floats(outs), workspace}));
+  }
 }
 
 void LaunchTrial(DType type, int itemsize) {

@@ -80,10 +80,10 @@ void Call::CheckAllTaken() const {
   }
 }
 
-Activation Call::GetActivation() const {
-  const double kind = Number("activation");
+Activation Call::GetActivation(const std::string& prefix) const {
+  const double kind = Number(prefix + "activation");
   if (kind < 0 || kind >= std::size(kActivationNames)) throw std::runtime_error("the activation is unknown");
-  return {static_cast<ActivationKind>(static_cast<int>(kind)), Number("alpha")};
+  return {static_cast<ActivationKind>(static_cast<int>(kind)), Number(prefix + "alpha")};
 }
 
 int Call::GetAxes(WindowAxis (&axes)[3]) const {
@@ -117,7 +117,7 @@ const std::vector<Kernel>& AllKernels() {
   static const std::vector<Kernel> all = [] {
     std::vector<Kernel> kernels;
     for (const auto& family :
-         {ConvKernels(), DepthwiseKernels(), NormKernels(), PoolKernels(), TrialKernels()}) {
+         {ProductKernels(), HaloKernels(), DepthwiseKernels(), NormKernels(), PoolKernels(), TrialKernels()}) {
       kernels.insert(kernels.end(), family.begin(), family.end());
     }
     return kernels;

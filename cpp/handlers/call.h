@@ -67,10 +67,12 @@ class Call {
   double Number(const std::string& name) const { return settings_(name).at(0); }
   bool Flag(const std::string& name) const { return Number(name) != 0; }
   int Cores() const { return Number("cores"); }
-  Activation GetActivation() const;
+  Activation GetActivation(const std::string& prefix = "") const;
 
   // Fills in the last of three axes from the setting "axes", and returns how many there are.
   int GetAxes(WindowAxis (&axes)[3]) const;
+
+  double expected_cycles = 0;  // Set by a kernel that has a model of its arithmetic.
 
  private:
   void* Checked(const std::string& name, DType type, const Shape& shape);
@@ -98,10 +100,11 @@ struct Kernel {
 Launcher Prepare(const std::string& name, const std::string& configuration, Call& call);
 
 const std::vector<Kernel>& AllKernels();
-std::vector<Kernel> ConvKernels();
 std::vector<Kernel> DepthwiseKernels();
+std::vector<Kernel> HaloKernels();
 std::vector<Kernel> NormKernels();
 std::vector<Kernel> PoolKernels();
+std::vector<Kernel> ProductKernels();
 std::vector<Kernel> TrialKernels();
 
 template <typename... Args>

@@ -16,10 +16,11 @@ from .graphs.activations import find_activations
 from .graphs.channels_last import make_channels_last
 from .graphs.repeats import find_repeats
 from .matching.leftovers import label_leftovers
+from .matching.prologues import add_prologues
 from .matching.replacing import replace_chains
 from .nested import HIGHER_ORDER, Retracer, closed
 
-_STEPS = find_activations, find_repeats, make_channels_last, replace_chains, label_leftovers
+_STEPS = find_activations, find_repeats, make_channels_last, replace_chains, add_prologues, label_leftovers
 
 
 def run_fused(traced: Any, *arrays: Array) -> list[Array]:
@@ -42,7 +43,7 @@ _retracer = Retracer(lambda jaxpr: functools.partial(run_fused, jaxpr), _may_be_
 
 def _saves_products(primitive: Any, *avals: Any, **params: Any) -> bool:
     """JAX's `dots_saveable`, which keeps the results of lax's convolutions, for ours too."""
-    is_convolution = "pass_" in params and params["pass_"].name in ROLES
+    is_convolution = "pass_" in params and params["pass_"].name.removeprefix("prologue_") in ROLES
     return is_convolution or jax.checkpoint_policies.dots_saveable(primitive, *avals, **params)
 
 

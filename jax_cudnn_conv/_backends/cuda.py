@@ -34,7 +34,8 @@ def _settings(described: Any) -> dict[str, Any]:
         if isinstance(value, int | float):
             own[field.name] = value
         elif isinstance(value, Activation):
-            own |= {"activation": native.extension().activations().index(value.name), "alpha": value.alpha}
+            own[field.name] = native.extension().activations().index(value.name)
+            own[field.name.replace("activation", "alpha")] = value.alpha
         elif isinstance(value, Geometry):
             axes = [(a.size, a.output, a.kernel, a.stride, a.before, a.dilation) for a in value.axes]
             own |= {"axes": sum(axes, ()), "groups": value.groups}
@@ -46,7 +47,7 @@ def _settings(described: Any) -> dict[str, Any]:
 def _kernel_name(pass_: Any, operands: Sequence[Any]) -> str:
     if pass_.name not in ROLES:
         return pass_.name
-    is_depthwise = Problem.of(pass_, *operands).group_channels[0] == 1 or pass_.geometry.groups > 1
+    is_depthwise = Problem.of(pass_, *operands).group_channels[0] == 1
     return f"{'depthwise' if is_depthwise else 'dense'}_{pass_.name}"
 
 
@@ -84,7 +85,7 @@ class OwnKernels(Backend):
         return names
 
     def workspace(self, pass_: Pass, operands: Sequence[Any], configuration: str, limit: int) -> int:
-        return kernel_call(pass_, operands, configuration).workspace(limit)
+        return kernel_call(pass_, operands, configuration).check(limit).workspace
 
     def runner(self, pass_: Pass, operands: Sequence[Any], configuration: str, workspace: int) -> Runner:
         call = kernel_call(pass_, operands, configuration)

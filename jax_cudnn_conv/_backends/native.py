@@ -4,7 +4,7 @@ import dataclasses
 import importlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -53,6 +53,11 @@ def call(
     return outputs
 
 
+class Needs(NamedTuple):
+    workspace: int
+    cycles: float  # Apart from waiting for memory. It is 0 for a kernel that has no model of them.
+
+
 @dataclasses.dataclass(frozen=True)
 class KernelCall:
     """A call to one of our kernels: `Call` in cpp/handlers/call.h. An array needs only a shape and dtype."""
@@ -67,12 +72,12 @@ class KernelCall:
     def _numbers(self) -> dict[str, np.ndarray]:
         return {name: np.array(value, np.float64, ndmin=1) for name, value in self.settings.items()}
 
-    def workspace(self, limit: int) -> int:
-        """Has the kernel check the call, as it will before each launch, and returns the bytes it needs."""
+    def check(self, limit: int) -> Needs:
+        """Has the kernel check the call, as it will before each launch."""
         arrays = [(name, str(v.dtype), v.shape) for name, v in (self.operands | self.results).items()]
         numbers = {name: values.tolist() for name, values in self._numbers.items()}
         try:
-            return extension().check_call(self.kernel, self.configuration, arrays, numbers, limit)
+            return Needs(*extension().check_call(self.kernel, self.configuration, arrays, numbers, limit))
         except ValueError as error:
             raise UnsupportedError(str(error)) from None
 

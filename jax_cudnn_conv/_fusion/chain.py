@@ -1,6 +1,6 @@
 """One description of the layers that can run together:
 
-    y = pool(gate(activation(norm(conv(upsample(concatenate(inputs))) + bias) + residual)))
+    y = pool(gate(activation(norm(conv(prologue(upsample(concatenate(inputs)))) + bias) + residual)))
 
 Any link may be missing. The public functions and `fuse` both build chains, and a strategy runs one.
 """
@@ -15,13 +15,23 @@ from jax import Array
 
 from .._base.options import Options
 from .._passes.activations import IDENTITY, Activation
-from .._passes.conv import ConvPass
+from .._passes.conv import ConvPass, Epilogue
 from .._passes.geometry import Shape
 from .._passes.pool import MaxPool, SumPool
 from .norms import Norm
 
 # From the sum over each sample's pixels, (N, C), and its parameters to a factor of that shape.
 Gate = Callable[[Array, Any], Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Prologue:
+    """The norm and activation of the layer before, which the convolution applies as it loads its input."""
+
+    norm: Norm | None
+    activation: Activation
+    # The chain returns its input as well, for a skip connection, whose gradient dgrad can then add.
+    hands_on: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,14 +45,26 @@ class Chain:
     activation: Activation = IDENTITY
     gate: Gate | None = None
     pool: MaxPool | SumPool | None = None
+    prologue: Prologue | None = None  # Only before an fprop of one input, without upsampling.
+    measures: Norm | None = None  # A later chain's norm, whose moments this one takes of its result.
 
     def without(self, *links: str) -> "Chain":
         return dataclasses.replace(self, **{link: getattr(Chain, link) for link in links})
+
+    def with_epilogue(self, operands: "Operands", activation: Activation) -> ConvPass:
+        """The convolution with its bias and residual, this activation, and the moments that it measures."""
+        assert self.conv
+        epilogue = Epilogue.of(operands.x.dtype, operands.bias, operands.residual, activation)
+        if self.measures:
+            epilogue = dataclasses.replace(epilogue, moments=True, per_sample=self.measures.per_sample)
+        return dataclasses.replace(self.conv, epilogue=epilogue)
 
     def describe(self, operands: "Operands") -> str:
         links = [
             "concatenation" if len(operands.inputs) > 1 else None,
             "upsampling" if self.upsampling else None,
+            self.prologue and self.prologue.norm and self.prologue.norm.name,
+            self.prologue and self.prologue.activation and self.prologue.activation.name,
             self.conv and ("conv" if self.conv.op == "fprop" else "transposed conv"),
             None if operands.bias is None else "bias",
             self.norm and self.norm.name,
@@ -64,6 +86,8 @@ class Operands(NamedTuple):
     mask: Array | None = None  # False leaves a value out of the moments.
     residual: Array | None = None
     gate: Any = None  # The gate's parameters.
+    prologue: Any = None  # The parameters of the prologue's norm.
+    measured: Array | None = None  # The input's moments, if an earlier chain has measured them.
 
     @property
     def x(self) -> Array:
@@ -75,14 +99,17 @@ class Operands(NamedTuple):
         """As under `jax.export`, where no rule can go by a size."""
         return any(map(jax.export.is_symbolic_dim, self.x.shape))
 
-    def after_conv(self, z: Array) -> "Operands":
-        return self._replace(inputs=[z], kernel=None)
+    def after_conv(self, z: Array, measured: Array | None = None) -> "Operands":
+        return self._replace(inputs=[z], kernel=None, prologue=None, measured=measured)
 
 
 class Outcome(NamedTuple):
     parts: Sequence[Array]  # Of y, along the channels. Only a norm of several inputs gives several.
     moments: Array | None = None  # Of the norm's input, on this device. They have gradients.
     statistics: Any = None  # What the norm reports. It has no gradient.
+    measured: Array | None = None  # The moments that the chain measures. They have none either.
+    prologue_moments: Array | None = None
+    x: Array | None = None  # The input, if the prologue hands it on.
 
     @property
     def y(self) -> Array:

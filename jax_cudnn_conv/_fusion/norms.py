@@ -5,6 +5,7 @@ Strategies need to know no more of it, since JAX differentiates the small arithm
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,10 +13,24 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._base.options import Options
 from .._passes.base import Axes
-from .._passes.norm import rows_of, stack_rows
+from .._passes.norm import Statistics, rows_of, stack_rows
 from .._primitive.collectives import Peers
+from .._primitive.primitive import run_pass
 from .._primitive.sharding import align
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _as_if_run(pass_: Statistics, z: Array, measured: Array) -> Array:
+    """Moments that are known already, with the derivative that the pass would have given them."""
+    return measured
+
+
+@_as_if_run.defjvp
+def _as_if_run_jvp(pass_: Statistics, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    moments = _as_if_run(pass_, *primals)
+    return moments, pass_.tangents(run_pass, [moments], primals[:1], tangents[:1])[0]
 
 
 class Norm(abc.ABC):
@@ -27,6 +42,12 @@ class Norm(abc.ABC):
     @abc.abstractmethod
     def coefficients(self, moments: Any, parameters: Any) -> tuple[Array, Any]:
         """Rows of center, gain and shift, and statistics for the caller. It closes over no tracer."""
+
+    def moments_of(
+        self, z: Array, options: Options, mask: Array | None = None, measured: Array | None = None
+    ) -> Array:
+        pass_ = Statistics(masked=mask is not None, per_sample=self.per_sample, options=options)
+        return run_pass(pass_, z, mask)[0] if measured is None else _as_if_run(pass_, z, measured)
 
     def linearised(self, z: Array, moments: Array | None, parameters: Any) -> tuple["Coefficients", Any]:
         """The same with their pullback, and typed as a pass on `z` takes them."""

@@ -104,6 +104,10 @@ class Pass(abc.ABC):
         """The twin, written around the faults of XLA's CPU back end."""
         return self.twin(*operands)
 
+    def apart(self, run: RunPass, *operands: Array) -> list[Array]:
+        """What runs on a GPU if no back end has a kernel for the pass. It may give simpler ones to `run`."""
+        return self.twin(*operands)
+
     def dimensions(self, name: str, axes: Axes, shape: Shape) -> Dimensions:
         """Of the operand or result of this name. Channels stay whole unless a pass knows better."""
         return axes.dimensions(shape)

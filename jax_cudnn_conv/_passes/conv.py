@@ -25,7 +25,7 @@ from .base import (
     spread,
 )
 from .geometry import Geometry, Shape
-from .norm import Statistics, moments
+from .norm import Statistics
 from .shards import Shard, inputs_with_halos, outputs_with_halos
 
 # Each pass takes two of input x, kernel w and output y (or their gradients) and gives the third.
@@ -48,6 +48,7 @@ class Epilogue:
     moments: bool = False  # A second result: the first one's count, mean and variance.
     wide_bias: bool = False  # float32 beside half types. cuDNN's precompiled engines do not take that.
     scale: bool = False  # A factor for each channel, in the accumulator's type.
+    per_sample: bool = False  # Of the moments.
 
     @classmethod
     def of(
@@ -123,7 +124,12 @@ class ConvPass(Pass):
             out = Result("x", (a.shape[0], *geometry.input_size, b.shape[-2] * geometry.groups), dtype)
         if not self.epilogue.moments:
             return [out]
-        return [out, Result("moments", (3, out.shape[-1]), accumulator, Axes.SHARED, "moments")]
+        return [out, *self.statistics.results(out)]
+
+    @property
+    def statistics(self) -> Statistics:
+        """The pass that gives the epilogue's moments by itself."""
+        return Statistics(per_sample=self.epilogue.per_sample, options=self.options)
 
     def side_by_side(self, members: int) -> "ConvPass":
         geometry = dataclasses.replace(self.geometry, groups=self.geometry.groups * members)
@@ -152,13 +158,13 @@ class ConvPass(Pass):
             total = lax.psum(self.bare()._with_halos(run, a, b)[0], summed)
             out = self.epilogue.pointwise(total, [shard.data for shard in others], whole.dtype)
         elif self.epilogue.moments and not self._divides_evenly(a, whole):
-            without_moments = dataclasses.replace(self.epilogue, moments=False)
+            without_moments = dataclasses.replace(self.epilogue, moments=False, per_sample=False)
             (out,) = dataclasses.replace(self, epilogue=without_moments)._with_halos(run, *operands)
         else:
             return self._with_halos(run, *operands)
         if not self.epilogue.moments:
             return [out]
-        return [out, *Statistics(options=self.options).on_shards(run, Shard(out, whole.shape, a.cuts))]
+        return [out, *self.statistics.on_shards(run, Shard(out, whole.shape, a.cuts))]
 
     def _divides_evenly(self, a: Shard, whole: Result) -> bool:
         """Whether each device computes only pixels of the result, and no excess."""
@@ -201,7 +207,8 @@ class ConvPass(Pass):
             linear = dataclasses.replace(self.epilogue, activation=IDENTITY)
             before = run(dataclasses.replace(self, epilogue=linear), *primals)[0]
             tangent = activation.gradient(before, tangent)
-        return [tangent, jax.jvp(moments, (out,), (tangent,))[1]] if self.epilogue.moments else [tangent]
+        of_moments = self.statistics.tangents(run, results[1:], [out], [tangent]) if results[1:] else []
+        return [tangent, *of_moments]
 
     def _tangent_before_activation(
         self, run: RunPass, out: Array, primals: Sequence[Array], tangents: Sequence[Any]
@@ -250,7 +257,7 @@ class ConvPass(Pass):
         else:
             out = self._convolve(a, b, result)
         out = self.epilogue.pointwise(out, others, result.dtype)
-        return [out, moments(out)] if self.epilogue.moments else [out]
+        return [out, *self.statistics.twin(out)] if self.epilogue.moments else [out]
 
     def _wgrad_by_group(self, x: Array, dy: Array) -> Array:
         """On a CPU, lax's own grouped filter gradient takes time quadratic in the number of groups."""

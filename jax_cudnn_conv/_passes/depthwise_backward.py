@@ -1,22 +1,21 @@
 """The pass that joins batch norm's last one with the gradients of a depthwise convolution before it."""
 
 import dataclasses
-import functools
-from collections.abc import Sequence
 from typing import Any
 
 from jax import Array
 
 from .activations import Activation
-from .base import CHANNELS, Axes, Dimensions, Pass, Result, RunPass, tangents_of
+from .base import CHANNELS, Axes, Dimensions, Result, RunPass
 from .conv import ConvPass
 from .geometry import Shape
+from .joined import JoinedPass
 from .norm import BackwardApply
 from .shards import Shard
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DepthwiseBackward(Pass):
+class DepthwiseBackward(JoinedPass):
     """`BackwardApply`, whose x is the convolution's result y, and then dgrad and wgrad."""
 
     name = "depthwise_norm_backward"
@@ -58,18 +57,6 @@ class DepthwiseBackward(Pass):
         ]
 
     def apart(self, run: RunPass, *operands: Array) -> list[Array]:
-        """As three passes, each given to `run` with its operands."""
         *norm_operands, x, w = operands
         (dz,) = run(self.through_norm, *norm_operands)
         return [*run(self.conv.bare("dgrad"), dz, w), *run(self.conv.bare("wgrad"), x, dz)]
-
-    def tangents(
-        self, run: RunPass, results: Sequence[Array], primals: Sequence[Array], tangents: Sequence[Any]
-    ) -> list[Array]:
-        return tangents_of(functools.partial(self.apart, run), primals, tangents)
-
-    def twin(self, *operands: Array) -> list[Array]:
-        return self.apart(lambda pass_, *operands: pass_.twin(*operands), *operands)
-
-    def cpu_twin(self, *operands: Array) -> list[Array]:
-        return self.apart(lambda pass_, *operands: pass_.cpu_twin(*operands), *operands)

@@ -175,7 +175,7 @@ class Problem(SizedPass):
             "wide_bias" if epilogue.wide_bias else "bias": epilogue.bias,
             "residual": epilogue.residual,
             f"{epilogue.activation.name}({epilogue.activation.alpha})": epilogue.activation,
-            "moments": epilogue.moments,
+            "sample_moments" if epilogue.per_sample else "moments": epilogue.moments,
             "wide": self.pass_.wide,
             "exact": self.exact,
             "isolated": self.pass_.isolated_groups,

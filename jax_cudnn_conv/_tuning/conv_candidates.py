@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Iterator
 
 from .._backends.cudnn.matmul import is_product
+from .._passes.base import is_half
+from .._passes.conv import ROLES
 from .._passes.problem import Problem
 from .._rewrites.channels import RepeatChannels
 from .._rewrites.space import AsFprop
@@ -30,6 +32,9 @@ _FAVOURITES = 3  # Of cuDNN's heuristic.
 # A winner that takes so many times its estimate is a reason to look further, each time at a greater cost.
 _DOUBTFUL, _BAD, _CLIFF = 1.5, 3, 8
 _NOISE_SECONDS = 1e-5
+_HALO_FORMS, _WORTH_TIMING_HALO = 2, 1.5  # The second is a multiple of cuDNN's expected time.
+_MOST_HALO_CHANNELS = 128  # On the narrower side.
+_LEAST_PIXELS_FOR_OWN_MOMENTS = 2048  # For each sample, since its blocks load the kernel anew.
 _DEAR_SECONDS = 2e-4  # Losing so much in every step is a reason too, however long the pass.
 
 
@@ -53,30 +58,74 @@ class ConvCandidates(Candidates):
     def _unfused(self) -> Plan:
         return dataclasses.replace(self.choose(self.problem.bare()), fused=False)
 
-    def own_kernels(self) -> list[Plan]:
+    def depthwise_kernels(self) -> list[Plan]:
         ins, outs = self.problem.group_channels
-        if self.forced != "cuda" and (self.forced or ins > 1 or self.problem.geometry.groups == 1):
+        if ins > 1 or (self.forced != "cuda" and (self.forced or self.problem.geometry.groups == 1)):
             return []
-        if ins == 1 < outs:
+        if outs > 1:
             return self.configured(self._bare("cuda", (RepeatChannels(),)))
         return self.configured(Plan("cuda")) or self.configured(self._bare("cuda", ()))
 
-    def _dense_kernels(self) -> list[Plan]:
-        """Ours for tensor cores. They beat cuDNN only on some problems, so they must win a timing."""
+    @functools.cached_property
+    def _halo_forms(self) -> list[tuple[float, Form]]:
+        """Each with its time as a multiple of cuDNN's, the fastest first."""
+        problem = self.problem
+        ins, outs = problem.group_channels
+        is_depthwise = ins == 1 < problem.geometry.groups
+        if self.forced or is_depthwise or not is_half(problem.dtype) or min(ins, outs) > _MOST_HALO_CHANNELS:
+            return []
+        best = self.ranked[0] if self.ranked else ()
+        timed = [
+            (cost.halo_over_cudnn(problem, form, best), form) for form in forms.for_halo(problem, self.ranked)
+        ]
+        return sorted(timed, key=lambda pair: pair[0])[:_HALO_FORMS]
+
+    def _halo_plans(self, most_over_cudnn: float = 1) -> list[Plan]:
+        return [
+            plan
+            for ratio, form in self._halo_forms
+            if ratio < most_over_cudnn
+            for plan in self._own_plans(form)
+            if plan.configuration == "halo"
+        ]
+
+    def _own_plans(self, form: Form) -> list[Plan]:
+        """With the epilogue if the kernel has it. A form takes along only fprop's, and no moments."""
+        problem, epilogue = self.problem, self.problem.pass_.epilogue
+        pixels = problem.pixels(ROLES[problem.op][2]) // problem.batch if epilogue.per_sample else math.inf
+        may_fuse = (
+            not (form and (epilogue.moments or problem.op != "fprop"))
+            and pixels >= _LEAST_PIXELS_FOR_OWN_MOMENTS
+        )
+        return (self.configured(Plan("cuda", form)) if may_fuse else []) or self.configured(
+            self._bare("cuda", form)
+        )
+
+    def _product_kernels(self) -> list[Plan]:
+        """Ours for a 1x1 fprop. They beat cuDNN only on some problems, so they must win a timing."""
         problem = self.problem
         if self.forced or not problem.geometry.groups == 1 < problem.channels_in:
             return []
         tried = [(), *forms.filling_a_tile(problem)] if problem.pass_.epilogue else [()]
-        return [plan for form in tried for plan in self.configured(Plan("cuda", form))]
+        plans = (plan for form in tried for plan in self.configured(Plan("cuda", form)))
+        return [plan for plan in plans if plan.configuration != "halo"]
 
     def is_never_fused(self) -> bool:
         """Moments cost cuDNN's epilogue about as much as our own pass."""
-        epilogue = self.problem.pass_.epilogue
-        return epilogue.moments and not self.own_kernels() and not (self.exhaustive and self.may_time)
+        if not self.problem.pass_.epilogue.moments or (self.exhaustive and self.may_time):
+            return False
+        return not (
+            self.forced == "cuda"
+            or self.depthwise_kernels()
+            or any(plan.fused for plan in self._halo_plans()[:1])
+        )
 
     def by_rule(self) -> Iterator[Plan]:
-        yield from self.own_kernels()
+        yield from self.depthwise_kernels()
+        yield from self._halo_plans()
         if self.forced == "cuda":
+            for form in dict.fromkeys([(), *forms.for_halo(self.problem, self.ranked)]):
+                yield from self._own_plans(form)
             return
         problem, ranked, epilogue = self.problem, list(self.ranked), self.problem.pass_.epilogue
         if () in ranked and cost.estimate(problem) < _WORTH_A_REWRITE * cost.estimate(problem, ranked[0]):
@@ -129,7 +178,7 @@ class ConvCandidates(Candidates):
         estimates = {form: cost.estimate(self.problem, form) for form in self.ranked}
         if self.forced == "cuda" or min(estimates.values(), default=math.inf) >= _MOST_SECONDS:
             return []
-        is_depthwise = any(not plan.form for plan in self.own_kernels())
+        is_depthwise = any(not plan.form for plan in self.depthwise_kernels())
         if not self.exhaustive and (is_depthwise or not self._heuristic_misses(estimates)):
             return []
         if self.problem.pass_.epilogue:  # It competes with the plan without one, which has had all stages.
@@ -202,7 +251,9 @@ class ConvCandidates(Candidates):
         problem = self.problem
         if self.exhaustive:
             return plans
-        if cost.output_bytes(problem) < _WORTH_COMPILING_BYTES:
+        if cost.output_bytes(problem) < _WORTH_COMPILING_BYTES or any(
+            plan.fused for plan in self._halo_plans()
+        ):
             return self.precompiled(plans)[:_FAVOURITES]
         is_narrow = min(problem.group_channels) < cost.FULL_TILE
         is_long = cost.estimate(problem) >= _LEAST_FUSED_SECONDS / (4 if is_narrow else 1)
@@ -246,5 +297,7 @@ class ConvCandidates(Candidates):
         taps = Plan("cudnn_taps")
         if self._fits(taps) and forms.kernel_outweighs(problem, problem.channels_out):
             heats.insert(1, self._heat(taps, self.precompiled))
-        heats = self.one_by_one(self.own_kernels()) + heats + self.one_by_one(self._dense_kernels())
+        likely = self.depthwise_kernels() + self._halo_plans()
+        others = [plan for plan in self._halo_plans(_WORTH_TIMING_HALO) if plan not in likely]
+        heats = self.one_by_one(likely) + heats + self.one_by_one(others + self._product_kernels())
         return heats + (self._xla() if self.exhaustive else [])

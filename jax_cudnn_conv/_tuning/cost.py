@@ -1,5 +1,9 @@
 """A rough model of a plan's time, which ranks forms and tells a good result from a bad one."""
 
+import math
+
+from .._backends import cuda
+from .._base.errors import UnsupportedError
 from .._passes.conv import ROLES
 from .._passes.problem import Problem, SizedPass
 from .._rewrites.table import Form
@@ -12,6 +16,9 @@ _BEST_OVER_TYPICAL = 1.4  # The rate of arithmetic in a large, regular problem.
 _LAUNCH_SECONDS = 3e-6
 FULL_TILE = 64  # Fewer channels than this leave part of a tensor-core tile idle.
 _UNALIGNED_SLOWDOWN = 3
+_CYCLES_PER_SECOND = 1.65e9
+_HALO_START_SECONDS = 4e-6  # To load the kernel's weights, or to merge the sums of its gradient.
+_NARROW_OVER_ESTIMATE, _WIDE_OVER_ESTIMATE = 1.25, 0.8  # What cuDNN takes, by the channels.
 
 
 def streaming(problem: SizedPass) -> float:
@@ -49,5 +56,24 @@ def estimate(problem: Problem, form: Form = (), at_best: bool = False) -> float:
     flops = _FLOPS_BY_ITEMSIZE[8 if inner.exact else inner.dtype.itemsize]
     flops *= _BEST_OVER_TYPICAL if at_best else 1
     seconds = max(inner.flops * idle / flops, inner.bytes() / _BYTES_PER_SECOND)
-    copying = 2 * plan.copied_bytes(problem) / _BYTES_PER_SECOND + launch_seconds(form)
-    return seconds * (1 if inner.is_aligned else _UNALIGNED_SLOWDOWN) + copying
+    return seconds * (1 if inner.is_aligned else _UNALIGNED_SLOWDOWN) + _copying(problem, plan)
+
+
+def _copying(problem: Problem, plan: Plan) -> float:
+    return 2 * plan.copied_bytes(problem) / _BYTES_PER_SECOND + launch_seconds(plan.form)
+
+
+def halo_over_cudnn(problem: Problem, form: Form, best_form: Form = ()) -> float:
+    """The time of our halo kernel as a multiple of cuDNN's at its best, or infinity beyond its limits."""
+    plan = Plan("cuda", form, fused=False, configuration="halo")
+    inner = plan.problems(problem)[-1]
+    try:
+        cycles = cuda.kernel_call(*plan.inner(problem), "halo").check(problem.options.workspace_limit).cycles
+    except UnsupportedError:
+        return math.inf
+    seconds = max(cycles / _CYCLES_PER_SECOND, streaming(inner)) + _HALO_START_SECONDS
+    is_narrow = math.prod(problem.group_channels) <= FULL_TILE**2
+    on_cudnn = estimate(problem, best_form) * (_NARROW_OVER_ESTIMATE if is_narrow else _WIDE_OVER_ESTIMATE)
+    if problem.pass_.epilogue:
+        on_cudnn += output_bytes(problem) / _BYTES_PER_SECOND
+    return (seconds + _copying(problem, plan)) / on_cudnn

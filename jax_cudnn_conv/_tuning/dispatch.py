@@ -1,5 +1,6 @@
 """From a pass and its operands' types to what runs it."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,9 +13,12 @@ from .._backends.table import BACKENDS
 from .._base.errors import UnsupportedError, logger
 from .._base.version import VERSION
 from .._passes.base import Pass
-from .._passes.problem import sized
-from . import choice
+from .._passes.conv import ROLES, ConvPass
+from .._passes.problem import Problem, sized
+from . import choice, cost
 from .plan import Plan
+
+_LEAST_PROLOGUE_BYTES = 2**22  # A smaller image stays in the cache between two passes.
 
 
 class Decision(NamedTuple):
@@ -65,6 +69,17 @@ def fingerprint(pass_: Pass, platforms: Sequence[str]) -> str:
     return f"{pass_!r} {VERSION} {gpu.cudnn if gpu else ''}"
 
 
+def favours_own_kernels(conv: ConvPass, x: Any, kernel: Any) -> bool:
+    """Whether, on the default device, our halo kernels are expected to beat cuDNN over the three passes."""
+    problem = Problem.of(conv, x, kernel)
+    if problem.bytes("x") < _LEAST_PROLOGUE_BYTES or not problem.size("y") or problem.group_channels[0] == 1:
+        return False
+    if conv.options.implementation or _why_not_native(conv, default_platform()):
+        return False
+    passes = [dataclasses.replace(problem, pass_=conv.bare(op)) for op in ROLES]
+    return problem.geometry.taps > 1 and sum(cost.halo_over_cudnn(one, ()) for one in passes) < len(passes)
+
+
 def decide(pass_: Pass, platform: str, *operands: Any) -> Decision:
     if reason := _why_not_native(pass_, platform):
         return Decision(pass_.cpu_twin if platform == "cpu" else pass_.twin, reason)
@@ -76,5 +91,9 @@ def decide(pass_: Pass, platform: str, *operands: Any) -> Decision:
         return Decision(pass_.twin, "an array is empty")
     problem = sized(pass_, operands)
     plan, reason = choice.choose(problem)
-    description = "" if plan == Plan("xla") else str(plan)
-    return Decision(plan.runner(problem), reason, BACKENDS[plan.backend].route, description, plan.workspace)
+    if plan == Plan("xla"):
+        apart = functools.partial(
+            pass_.apart, lambda part, *arrays: decide(part, platform, *arrays).run(*arrays)
+        )
+        return Decision(apart, reason)
+    return Decision(plan.runner(problem), reason, BACKENDS[plan.backend].route, str(plan), plan.workspace)

@@ -127,6 +127,17 @@ def filling_a_tile(problem: Problem) -> list[Form]:
     return [(PixelBlocks(block, block),)] if applies and block[-1] > 1 else []
 
 
+def for_halo(problem: Problem, ranked: list[Form]) -> list[Form]:
+    """Those of cuDNN's forms that give our halo kernels the channels they need. They take any window."""
+    helpful = (PixelBlocks, PadChannels, MergeGroups)
+    forms = [(), *(form for form in ranked if all(type(rewrite) in helpful for rewrite in form))]
+    return [
+        form
+        for form in dict.fromkeys(forms)
+        if Plan("cuda", form, fused=False).problems(problem)[-1].is_aligned
+    ]
+
+
 def last_resorts(problem: Problem) -> list[Form]:
     """Forms for when cuDNN has no engine for any other."""
     padded = any(map(any, problem.geometry.padding))

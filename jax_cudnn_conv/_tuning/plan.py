@@ -10,7 +10,6 @@ from jax import Array
 from .._backends.protocol import Runner
 from .._backends.table import BACKENDS
 from .._base.errors import UnsupportedError
-from .._passes.norm import Statistics
 from .._passes.problem import Problem
 from .._rewrites.table import REWRITES, Form
 
@@ -88,7 +87,7 @@ def _with_epilogue(problem: Problem, run_bare: Runner, a: Array, b: Array, *othe
     out = problem.pass_.epilogue.pointwise(out, others, out.dtype)
     if not problem.pass_.epilogue.moments:
         return [out]
-    statistics, kernels = Statistics(options=problem.options), BACKENDS["cuda"]
+    statistics, kernels = problem.pass_.statistics, BACKENDS["cuda"]
     try:
         workspace = kernels.workspace(statistics, [out], "", problem.options.workspace_limit)
     except UnsupportedError:  # No room for the kernel's workspace.

@@ -65,7 +65,7 @@ def test_a_call_with_a_wrong_array_is_refused(h100):
             calls += [dataclasses.replace(call, operands=operands) for operands in damaged(call.operands)]
         for wrong in calls:
             with pytest.raises(RuntimeError, match=r"must be|takes no stranger"):
-                wrong.workspace(LIMIT)
+                wrong.check(LIMIT)
 
 
 def cudnn_calls():
@@ -113,7 +113,7 @@ def test_every_cudnn_graph_has_a_handler_and_the_size_of_its_arrays(monkeypatch)
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda e: f"{e.pass_.name}-{e.types[0].dtype}")
 def test_a_kernel_gives_its_twins_results(example, x64):
     pass_, types = example
-    needs = {"dense": range(90, 91), "gram": range(80, 1000)}
+    needs = {"dense": range(90, 91), "prologue": range(90, 91), "gram": range(80, 1000)}
     family = cuda.kernel_call(pass_, types, "").kernel.partition("_")[0]
     if hardware.gpu().architecture not in needs.get(family, range(1000)):
         pytest.skip("needs another GPU")

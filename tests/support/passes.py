@@ -16,6 +16,7 @@ from jax_cudnn_conv._passes.geometry import Axis, Geometry
 from jax_cudnn_conv._passes.gram_backward import GramBackward
 from jax_cudnn_conv._passes.norm import Apply, BackwardApply, BackwardReduce, Statistics
 from jax_cudnn_conv._passes.pool import MaxPool, SumPool
+from jax_cudnn_conv._passes.prologue import PrologueDgrad, PrologueFprop, PrologueWgrad
 from support.planning import make_problem
 
 OPTIONS = Options()
@@ -111,6 +112,21 @@ def _dense(op, size, kernel, padding, channels, epilogue=None):
     return Example(problem.pass_, problem.operands)
 
 
+def _prologues(fprop, **fields):
+    conv, types = fprop
+    x, y = types[0], conv.results(*types)[0]
+    arrays = _norm_arrays(x.shape, x.dtype, fields["per_sample"], 1)
+    arrays |= {name: (of.shape, of.dtype) for name, of in (conv.named(types) | {"y": y}).items()}
+    yield _example(PrologueFprop, arrays, conv=conv, **fields)
+    yield _example(
+        PrologueWgrad, arrays, conv=conv.bare("wgrad"), gives_bias=conv.epilogue.residual, **fields
+    )
+    skip = {"residual": not fields["normalises"]}
+    yield _example(
+        PrologueDgrad, arrays | {"residual": arrays["x"]}, conv=conv.bare("dgrad"), **skip, **fields
+    )
+
+
 def _on_tensor_cores():
     for turn, channels in enumerate([(16, 96), (64, 256), (200, 40), (328, 520), (136, 144)]):
         activation = Activation(["silu", "relu", "identity"][turn % 3])
@@ -121,11 +137,16 @@ def _on_tensor_cores():
         ((9, 21), (0, 3), (32, 128)),
         ((5, 9, 17), (1, 1), (32, 32)),
         ((7, 24, 10), (1, 1), (64, 96)),
-        ((1, 3, 3), (1, 1), (32, 64)),
+        ((300,), (1, 1), (16, 8)),
     ]
-    for size, padding, channels in windows:
-        yield _dense("fprop", size, 3, padding, channels)
-        yield _dense("dgrad", size, 3, padding, channels[::-1])
+    for turn, (size, padding, channels) in enumerate(windows):
+        epilogue = Epilogue(bias=turn > 2, residual=turn > 1, moments=turn % 2 == 1, per_sample=turn == 3)
+        yield _dense("fprop", size, 3, padding, channels, epilogue)
+        yield _dense("dgrad", size, 3, padding, channels[::-1], epilogue)
+        yield _dense("wgrad", size, 3, padding, channels)
+        activation = Activation(["relu", "leaky_relu", "relu6", "identity", "relu"][turn], 0.5)
+        fields = {"prologue_activation": activation, "normalises": turn % 4 > 0, "per_sample": turn == 2}
+        yield from _prologues(_dense("fprop", size, 3, padding, channels, epilogue), **fields)
     yield from (_gram(*sizes) for sizes in [(100, 16, 96), (257, 64, 256), (99, 136, 280), (300, 264, 1024)])
 
 

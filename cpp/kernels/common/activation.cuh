@@ -152,6 +152,21 @@ __device__ __forceinline__ void WithInvertible(ActivationKind kind, A alpha, Use
   }
 }
 
+template <typename Use>
+__device__ __forceinline__ void WithCommon(const Activation& activation, Use use) {
+  if (activation.kind == ActivationKind::kRelu) {
+    use(Relu<float>{});
+  } else if (activation.kind == ActivationKind::kLeakyRelu) {
+    use(LeakyRelu<float>{static_cast<float>(activation.alpha)});
+  } else if (activation.kind == ActivationKind::kRelu6) {
+    use(Relu6<float>{});
+  } else if (activation.kind == ActivationKind::kSilu) {
+    use(Silu<float>{});
+  } else {
+    use(Identity<float>{});
+  }
+}
+
 template <typename A, typename Use>
 __device__ __forceinline__ void WithActivation(ActivationKind kind, A alpha, Use use) {
   if (kind == ActivationKind::kRelu) {

@@ -41,6 +41,23 @@ struct Activation {
   double alpha;
 };
 
+// The activations that kernels apply as they load, or inside a long epilogue. Each one more lengthens the build.
+constexpr bool IsCommon(ActivationKind kind) {
+  return kind <= ActivationKind::kLeakyRelu || kind == ActivationKind::kSilu;
+}
+
+// The rows of a norm's `vectors`.
+enum VectorRow { kCenter, kGain, kShift, kVectorRows };
+
+// The layers before a convolution, as `activation((x - center) * gain + shift)`.
+struct Prologue {
+  const float* vectors;  // (kVectorRows, channels), with the batch between the two if `per_sample`. Optional.
+  bool per_sample;
+  Activation activation;
+
+  constexpr bool Acts() const { return vectors || activation.kind != ActivationKind::kIdentity; }
+};
+
 // One spatial dimension of a convolution or a pool. Kernels take three, of which the unused have size 1.
 struct WindowAxis {
   int input, output, kernel, stride, before, dilation;

@@ -82,6 +82,11 @@ cudaError_t ForType(DType type, Launch launch) {
   }
 }
 
+template <typename Launch>
+cudaError_t ForHalfType(DType type, Launch launch) {
+  return type == DType::kF16 ? launch(__half{}) : launch(__nv_bfloat16{});
+}
+
 // Calls launch(T{}, Int<V>{}), where V is 1 or fills `kBytes`, and returns the launch's status.
 template <int kBytes, typename Launch>
 cudaError_t ForTypeAndWidth(DType type, int width, Launch launch) {

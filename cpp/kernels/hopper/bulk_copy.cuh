@@ -4,17 +4,13 @@
 #include <cuda.h>
 #include <cuda_runtime.h>
 
-#include <cstdint>
+#include "kernels/hopper/hopper.h"
 
 namespace jcc {
 
-// The swizzle follows absolute addresses and repeats after so many bytes, so tiles are aligned to it.
-constexpr int kSwizzlePeriod = 1024;
-
-// Where a byte of a tile lies, for rows of 64 or 128 bytes.
-template <int kRowBytes>
-__device__ uint32_t Swizzled(uint32_t offset) {
-  return offset ^ (offset >> 7 & (kRowBytes / 16 - 1)) << 4;
+// Where a byte of a tile lies, for rows of 32, 64 or 128 bytes. It is its own inverse.
+__device__ inline uint32_t Swizzled(uint32_t offset, int row_bytes) {
+  return offset ^ (offset >> 7 & (row_bytes / 16 - 1)) << 4;
 }
 
 __device__ inline uint32_t SharedAddress(const void* data) { return __cvta_generic_to_shared(data); }
@@ -25,10 +21,11 @@ __device__ inline uint8_t* AlignedSharedMemory() {
   return memory + -SharedAddress(memory) % kSwizzlePeriod;
 }
 
-// Describes the tiles of a dense bfloat16 array. Sizes start with the innermost.
+// Describes the tiles of a dense array of a half type. Sizes start with the innermost. Along a dimension with
+// a stride, a tile takes only every stride-th element.
 template <int kRank>
-cudaError_t MapTiles(CUtensorMap& map, const void* data, const int (&array)[kRank],
-                     const int (&tile)[kRank]) {
+cudaError_t MapTiles(CUtensorMap& map, const void* data, const int (&array)[kRank], const int (&tile)[kRank],
+                     const int (&tile_strides)[kRank]) {
   static const auto encode = [] {
     void* function = nullptr;
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
@@ -40,23 +37,40 @@ cudaError_t MapTiles(CUtensorMap& map, const void* data, const int (&array)[kRan
   for (int i = 0; i < kRank; ++i) {
     sizes[i] = array[i];
     strides[i] = sizes[i] * (i ? strides[i - 1] : 2);
-    box[i] = tile[i];
-    steps[i] = 1;
+    box[i] = tile[i] * tile_strides[i];
+    steps[i] = tile_strides[i];
   }
-  const CUresult result = encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, kRank, const_cast<void*>(data),
+  const CUtensorMapSwizzle swizzle = tile[0] == 64   ? CU_TENSOR_MAP_SWIZZLE_128B
+                                     : tile[0] == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                     : CU_TENSOR_MAP_SWIZZLE_32B;
+  const CUresult result = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(data),
                                  sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                 tile[0] == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+                                 swizzle,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
+// Where a tile starts in an image.
+struct Corner {
+  int sample, plane, row, column, channel;
+};
+
 // Lets bulk copies and tensor cores see what this thread wrote to shared memory.
 __device__ inline void PublishShared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Counts the bytes of the copies into one buffer. One thread starts those, and any may wait for them.
+// Tells when a buffer is ready: once so many warps have arrived, and with them the bytes that they expect.
 class Arrival {
  public:
-  __device__ void Initialise() { asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(Address())); }
+  __device__ void Initialise(int warps = 1) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(Address()), "r"(warps));
+  }
+
+  // The whole warp must call it.
+  __device__ void Arrive() {
+    __syncwarp();
+    if (threadIdx.x % 32) return;
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(Address()) : "memory");
+  }
 
   __device__ void Expect(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(Address()), "r"(bytes)
@@ -71,16 +85,16 @@ class Arrival {
         : "memory");
   }
 
-  // With all of the channels.
-  __device__ void Fetch(void* tile, const CUtensorMap& map, int column, int row, int plane) {
+  __device__ void Fetch(void* tile, const CUtensorMap& map, const Corner& corner) {
     asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], "
-        "[%1, {0, %3, %4, %5}], [%2];" ::"r"(SharedAddress(tile)),
-        "l"(&map), "r"(Address()), "r"(column), "r"(row), "r"(plane)
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], "
+        "[%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(SharedAddress(tile)),
+        "l"(&map), "r"(Address()), "r"(corner.channel), "r"(corner.column), "r"(corner.row), "r"(corner.plane),
+        "r"(corner.sample)
         : "memory");
   }
 
-  // `use` counts how often the buffer was filled before.
+  // `use` counts how often the buffer was ready before. With -1 it returns at once.
   __device__ void Wait(int use) {
     asm volatile(
         "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; "

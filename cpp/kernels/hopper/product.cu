@@ -52,7 +52,7 @@ __device__ __forceinline__ void Finish(const ProductArgs& args, float (&sums)[32
   auto column = [](int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; };
   auto cell = [&](int i) {
     const int offset = (row + i / 2 % 2 * 8) * kRowBytes + 2 * column(i);
-    return reinterpret_cast<Pair*>(tile + Swizzled<kRowBytes>(offset));
+    return reinterpret_cast<Pair*>(tile + Swizzled(offset, kRowBytes));
   };
 #pragma unroll
   for (int i = 0; i < 32; ++i) sums[i] = fma(sums[i], affine[column(i)].x, affine[column(i)].y);
@@ -110,13 +110,13 @@ __global__ void __launch_bounds__(kBlockThreads, BlocksPerCore(kPanels))
 #pragma unroll 1
   for (int step = 0, now = 0, last = 0, round = 0; step < p.steps; ++step) {
     arrivals[now].Wait(round);
-    const Operand<kRowBytes> side(stage(now) + first_row * kRowBytes), matrix(stage(now) + kTallBytes);
+    const Operand side(stage(now) + first_row * kRowBytes, kRowBytes), matrix(stage(now) + kTallBytes, kRowBytes);
     BeginProducts();
 #pragma unroll
     for (int term = 0; term < kPanel; term += kTermsPerProduct) {
 #pragma unroll
       for (int i = 0; i < kPanels; ++i) {
-        MultiplyAdd<true>(sums[i], side.At(0, term), matrix.At(i * kPanel + term, 0));
+        MultiplyAdd<__nv_bfloat16, false, true>(sums[i], side.At(term / 8), matrix.At((i * kPanel + term) * kRowBytes / 16));
       }
     }
     EndProducts();
@@ -167,7 +167,7 @@ cudaError_t HopperProduct(cudaStream_t stream, const ProductArgs& args) {
   p.args = args;
   cudaError_t error = cudaSuccess;
   auto map = [&](CUtensorMap& tiles, const void* data, int rows, int columns, int tile_rows) {
-    if (data && !error) error = MapTiles(tiles, data, {columns, rows}, {kPanel, tile_rows});
+    if (data && !error) error = MapTiles(tiles, data, {columns, rows}, {kPanel, tile_rows}, {1, 1});
   };
   int terms = 0;
   for (int i = 0; i < ProductArgs::kMostSides; ++i) {

@@ -1,14 +1,13 @@
 // Products of a warpgroup: 64 rows by 16 terms, with both operands in shared memory.
 //
-// Sum i of thread t is in row t / 32 * 16 + t % 32 / 4 + i / 2 % 2 * 8 and column i / 4 * 8 + t % 4 * 2 + i
-// % 2.
+// Sum i of thread t is in row t / 32 * 16 + t % 32 / 4 + i / 2 % 2 * 8,
+// and in column i / 4 * 8 + t % 4 * 2 + i % 2.
 #pragma once
 
+#include "kernels/common/pack.cuh"
 #include "kernels/hopper/bulk_copy.cuh"
 
 namespace jcc {
-
-constexpr int kGroupThreads = 128, kTermsPerProduct = 16;
 
 // The compiler must see that this is the same in a whole warp, or it makes each product wait for the last.
 __device__ inline int Warpgroup() { return __shfl_sync(~0u, threadIdx.x / kGroupThreads, 0); }
@@ -17,47 +16,72 @@ __device__ inline void SyncWarpgroup(int group) {
   asm volatile("bar.sync %0, %1;" ::"r"(group + 1), "n"(kGroupThreads) : "memory");
 }
 
+// Lets one warpgroup wait for another, at one of the barriers that SyncWarpgroup leaves free.
+__device__ inline void AwaitSignal(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(15 - barrier), "n"(2 * kGroupThreads) : "memory");
+}
+
+__device__ inline void Signal(int barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(15 - barrier), "n"(2 * kGroupThreads) : "memory");
+}
+
 // A swizzled tile. It may start at any row, and its groups of 8 rows may be any number of rows apart.
-template <int kRowBytes>
+// If it has a row for each term, its columns go on in a further row, so many `rows_per_panel` later.
 struct Operand {
-  uint64_t descriptor;
+  uint32_t place, layout;
 
-  __device__ Operand(const void* tile, int rows_per_group = 8)
-      : descriptor(SharedAddress(tile) / 16 | uint64_t{1} << 16 |
-                   static_cast<uint64_t>(rows_per_group * kRowBytes / 16) << 32 |
-                   uint64_t{kRowBytes == 128 ? 1 : 2} << 62) {}
+  __device__ Operand(const void* tile, int row_bytes, int rows_per_group = 8, int rows_per_panel = 0)
+      : place(SharedAddress(tile) / 16 | rows_per_panel * row_bytes / 16 << 16),
+        layout(rows_per_group * row_bytes / 16 | (row_bytes == 128 ? 1u : row_bytes == 64 ? 2u : 3u) << 30) {}
 
-  __device__ uint64_t At(int row, int element) const {
-    return descriptor + (row * kRowBytes + 2 * element) / 16;
+  // The descriptor, so many 16-byte pieces into the tile.
+  __device__ uint64_t At(uint32_t pieces) const {
+    uint64_t descriptor;
+    asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(place + pieces), "r"(layout));
+    return descriptor;
   }
 };
 
-#define JCC_SUMS(i)                                                                          \
+// An instruction lists each register, so each width needs its own text.
+#define JCC_EIGHT(i)                                                                         \
   "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), "+f"(sums[i + 4]), \
       "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
-#define JCC_FIRST_32                                                                                       \
-  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27," \
-  "%28,%29,%30,%31"
+#define JCC_SUMS_8 JCC_EIGHT(0)
+#define JCC_SUMS_16 JCC_SUMS_8, JCC_EIGHT(8)
+#define JCC_SUMS_24 JCC_SUMS_16, JCC_EIGHT(16)
+#define JCC_SUMS_32 JCC_SUMS_24, JCC_EIGHT(24)
+#define JCC_SUMS_48 JCC_SUMS_32, JCC_EIGHT(32), JCC_EIGHT(40)
+#define JCC_SUMS_64 JCC_SUMS_48, JCC_EIGHT(48), JCC_EIGHT(56)
+#define JCC_SUMS_80 JCC_SUMS_64, JCC_EIGHT(64), JCC_EIGHT(72)
+#define JCC_SUMS_96 JCC_SUMS_80, JCC_EIGHT(80), JCC_EIGHT(88)
+#define JCC_NAMES_8 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define JCC_NAMES_16 JCC_NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define JCC_NAMES_24 JCC_NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define JCC_NAMES_32 JCC_NAMES_24 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define JCC_NAMES_48 JCC_NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define JCC_NAMES_64 JCC_NAMES_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define JCC_NAMES_80 JCC_NAMES_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define JCC_NAMES_96 JCC_NAMES_80 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define JCC_WGMMA(type, columns, count, others) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " {" JCC_NAMES_##count "}, " others ";" \
+               : JCC_SUMS_##count : "l"(left), "l"(right), "n"(int{kLeftRowPerTerm}), "n"(int{kRightRowPerTerm}))
+#define JCC_PRODUCT(columns, count, others) \
+  if constexpr (kCount == count && std::is_same_v<T, __half>) JCC_WGMMA("f16", columns, count, others); \
+  if constexpr (kCount == count && !std::is_same_v<T, __half>) JCC_WGMMA("bf16", columns, count, others)
 
-// 64 columns. The right tile has a row for each column, or else for each term.
-template <bool kRowPerTerm = false>
-__device__ void MultiplyAdd(float (&sums)[32], uint64_t left, uint64_t right) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" JCC_FIRST_32
-               "}, %32, %33, 1, 1, 1, 0, %34;"
-               : JCC_SUMS(0), JCC_SUMS(8), JCC_SUMS(16), JCC_SUMS(24)
-               : "l"(left), "l"(right), "n"(kRowPerTerm ? 1 : 0));
+// Twice kCount columns. A tile has a row for each row or column of the product, or else for each term.
+template <typename T, bool kLeftRowPerTerm, bool kRightRowPerTerm, int kCount>
+__device__ __forceinline__ void MultiplyAdd(float (&sums)[kCount], uint64_t left, uint64_t right) {
+  static_assert(kCount <= 96 && kCount % (kCount < 32 ? 8 : 16) == 0);
+  JCC_PRODUCT(16, 8, "%8, %9, 1, 1, 1, %10, %11");
+  JCC_PRODUCT(32, 16, "%16, %17, 1, 1, 1, %18, %19");
+  JCC_PRODUCT(48, 24, "%24, %25, 1, 1, 1, %26, %27");
+  JCC_PRODUCT(64, 32, "%32, %33, 1, 1, 1, %34, %35");
+  JCC_PRODUCT(96, 48, "%48, %49, 1, 1, 1, %50, %51");
+  JCC_PRODUCT(128, 64, "%64, %65, 1, 1, 1, %66, %67");
+  JCC_PRODUCT(160, 80, "%80, %81, 1, 1, 1, %82, %83");
+  JCC_PRODUCT(192, 96, "%96, %97, 1, 1, 1, %98, %99");
 }
-
-// 96 columns.
-__device__ inline void MultiplyAdd(float (&sums)[48], uint64_t left, uint64_t right) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n96k16.f32.bf16.bf16 {" JCC_FIRST_32
-               ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47}, %48, %49, 1, 1, 1, 0, 0;"
-               : JCC_SUMS(0), JCC_SUMS(8), JCC_SUMS(16), JCC_SUMS(24), JCC_SUMS(32), JCC_SUMS(40)
-               : "l"(left), "l"(right));
-}
-
-#undef JCC_SUMS
-#undef JCC_FIRST_32
 
 // Keeps the compiler from moving a use of the sums across this point, before or after products in flight.
 template <int kSize>
@@ -68,6 +92,24 @@ __device__ void Pin(float (&sums)[kSize]) {
 
 __device__ inline void BeginProducts() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void EndProducts() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Issues a number of products that the compiler does not know. It wants a fence after each branch.
+template <typename Issue>
+__device__ __forceinline__ void ForEachProduct(int i, int end, Issue issue) {
+  constexpr int kAtOnce = 4;
+#pragma unroll 1
+  for (; i + kAtOnce <= end; i += kAtOnce) {
+    BeginProducts();
+#pragma unroll
+    for (int k = 0; k < kAtOnce; ++k) issue(i + k);
+  }
+#pragma unroll 1
+  for (; i < end; ++i) {
+    BeginProducts();
+    issue(i);
+  }
+  BeginProducts();
+}
 
 // Waits for all but the last so many batches of products.
 template <int kInFlight>

@@ -5,7 +5,6 @@
 
 namespace jcc {
 
-enum VectorRow { kCenter, kGain, kShift, kVectorRows };
 enum CorrectionRow { kOffset, kSlope, kCorrectionRows };
 enum GateRow { kFactor, kAddend };
 

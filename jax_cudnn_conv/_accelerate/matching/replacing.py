@@ -1,35 +1,17 @@
 """Replaces each chain in a graph by one node that runs it."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import Array
 
-from ..._fusion.chain import Chain, Operands
-from ..._fusion.strategies import parts, run_chain
-from ..graphs.graph import Graph, Node, Origin, Value, define
+from ..._fusion.strategies import parts
+from ..graphs.graph import Graph, Node, Value, define
 from .chains import Match, Matcher
-
-# Here they hold a graph's values in place of arrays.
-_Operands: Any = Operands
-
-
-def _add_node(chain: Chain, operands: Any, ys: Sequence[Value], moments: list[Value], origin: Origin) -> None:
-    inputs, structure = jax.tree.flatten(operands)
-
-    def apply(*arrays: Array) -> list[Any]:
-        outcome = run_chain(chain, jax.tree.unflatten(structure, map(jnp.asarray, arrays)))
-        return [*outcome.parts, outcome.moments] if moments else [*outcome.parts]
-
-    params = {"chain": chain, "operands": operands}
-    Node("chain", inputs, [*ys, *moments], apply, origin, params)
+from .nodes import ValueOperands, ValueOutcome, add_chain, read_chain
 
 
 def _replace(match: Match, y: Value) -> None:
-    operands = _Operands([match.x], match.conv.inputs[1] if match.conv else None, residual=match.residual)
+    operands = ValueOperands([match.x], match.conv.inputs[1] if match.conv else None, residual=match.residual)
     if match.bias:
         bias = Value(y.shape[-1:], y.dtype)
         operands = operands._replace(
@@ -44,31 +26,25 @@ def _replace(match: Match, y: Value) -> None:
     # The layer's name is that of the convolution, or else of the norm.
     named = match.conv or (match.norm.path[-1] if match.norm else y.node)
     origin = dataclasses.replace(named.origin, position=y.node.origin.position)
-    _add_node(
-        match.chain, operands, [y], [match.norm.moments] if match.norm and match.measures else [], origin
-    )
+    moments = match.norm.moments if match.norm and match.measures else None
+    add_chain(match.chain, operands, ValueOutcome([y], moments), origin)
 
 
 def _take_in_what_comes_before(node: Node, users: dict[Value, set[Node]]) -> None:
     """An upsampling or a concatenation that feeds nothing but this chain or convolution."""
-    if node.op == "conv":
-        conv = node.params["pass_"]
-        chain, operands = Chain(conv.options, conv=conv), _Operands(node.inputs[:1], node.inputs[1])
-    else:
-        chain, operands = node.params["chain"], node.params["operands"]
-    x = operands.x
-    y, *moments = node.outputs
+    chain, operands, outcome = read_chain(node)
+    x, (y,) = operands.x, outcome.parts
     if users[x] != {node} or node.inputs.count(x) > 1:
         return
     if x.op == "upsample" and chain.conv:
         chain = dataclasses.replace(chain, upsampling=x.node.params["chain"].upsampling)
-        _add_node(chain, operands._replace(inputs=x.node.inputs), [y], moments, node.origin)
+        add_chain(chain, operands._replace(inputs=x.node.inputs), outcome, node.origin)
     elif x.op == "join" and parts.pays_off(chain, operands := operands._replace(inputs=x.node.inputs)):
         ys = [y]
         if not chain.conv:  # Its result is in parts too, and a convolution after it may take them so.
             ys = [Value(part.shape, y.dtype, is_image=True) for part in x.node.inputs]
             define(y, "join", ys, lambda *arrays: jnp.concatenate(arrays, -1), node.origin)
-        _add_node(chain, operands, ys, moments, node.origin)
+        add_chain(chain, operands, outcome._replace(parts=ys), node.origin)
 
 
 def replace_chains(graph: Graph) -> None:

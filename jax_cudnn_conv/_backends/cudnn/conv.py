@@ -43,6 +43,8 @@ def _epilogue(problem: Problem, inputs: list[Tensor]) -> list[Node]:
         raise UnsupportedError(
             "sums of squares in cuDNN's epilogue are neither deterministic nor stable in float32"
         )
+    if epilogue.per_sample:
+        raise UnsupportedError("cuDNN's epilogue has no moments for each sample")
     named = epilogue.named(inputs)
     nodes: list[Node] = [(op, [named[name]], []) for name, op in _POINTWISE.items() if name in named]
     if activation := epilogue.activation:

@@ -20,12 +20,14 @@ from . import (
     open_end,
     parts,
     pooling,
+    prologue,
     recompute,
     upsampling,
 )
 
 # The first that takes a chain runs it.
 _STRATEGIES: tuple[Any, ...] = (
+    prologue,
     parts,
     upsampling,
     open_end,

@@ -8,7 +8,7 @@ from jax import Array
 
 from ..._passes.activations import IDENTITY
 from ..._passes.base import Axes, accumulator_type
-from ..._passes.conv import ConvPass, Epilogue
+from ..._passes.conv import ConvPass
 from ..._primitive.primitive import run_pass
 from ..._primitive.sharding import align
 from ..activation_backward import through_activation, through_activation_and_bias
@@ -20,11 +20,16 @@ def takes(chain: Chain, operands: Operands) -> bool:
     return chain.norm is None
 
 
+def _value(pass_: ConvPass, operands: Any) -> tuple[Array, Array | None]:
+    y, *measured = run_pass(pass_, *operands)
+    return y, measured[0] if measured else None
+
+
 def _forward(pass_: ConvPass, operands: Any) -> Any:
     activation, (x, kernel, *_) = pass_.epilogue.activation, operands
     if activation.output_gives_slope:
-        (y,) = run_pass(pass_, *operands)
-        return (y, None), (x, kernel, y if activation else None)
+        y, measured = _value(pass_, operands)
+        return (y, measured), (x, kernel, y if activation else None)
     linear = dataclasses.replace(pass_.epilogue, activation=IDENTITY)
     (before,) = run_pass(dataclasses.replace(pass_, epilogue=linear), *operands)
     y = activation(before.astype(accumulator_type(x.dtype))).astype(x.dtype)
@@ -45,13 +50,12 @@ def _backward(pass_: ConvPass, kept: Any, dy: Array) -> Any:
 
 
 def run(chain: Chain, operands: Operands, run_chain: RunChain) -> Outcome:
-    assert chain.conv
-    x, kernel, bias, residual = operands.x, operands.kernel, operands.bias, operands.residual
-    pass_ = dataclasses.replace(chain.conv, epilogue=Epilogue.of(x.dtype, bias, residual, chain.activation))
+    pass_ = chain.with_epilogue(operands, chain.activation)
     convolve = with_backward(
         functools.partial(_forward, pass_),
         functools.partial(_backward, pass_),
-        lambda operands: (run_pass(pass_, *operands)[0], None),
+        functools.partial(_value, pass_),
     )
-    y, _ = convolve(align([Axes.IMAGE, Axes.SHARED, Axes.SHARED, Axes.IMAGE], [x, kernel, bias, residual]))
-    return Outcome([y])
+    arrays = [operands.x, operands.kernel, operands.bias, operands.residual]
+    y, measured = convolve(align([Axes.IMAGE, Axes.SHARED, Axes.SHARED, Axes.IMAGE], arrays))
+    return Outcome([y], measured=measured)

@@ -37,7 +37,7 @@ def takes(chain: Chain, operands: Operands) -> bool:
     conv, norm, options = chain.conv, chain.norm, chain.options
     if not (conv and norm and operands.kernel is not None) or operands.is_symbolic:
         return False
-    rows = len(operands.x) * math.prod(conv.geometry.output_size)
+    rows = operands.x.shape[0] * math.prod(conv.geometry.output_size)
     return (
         conv.op == "fprop"
         and conv.geometry.is_pointwise

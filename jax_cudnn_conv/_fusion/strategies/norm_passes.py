@@ -16,7 +16,7 @@ from ..._passes.base import Axes
 from ..._passes.conv import Epilogue
 from ..._passes.depthwise_backward import DepthwiseBackward
 from ..._passes.gate import GateBackwardReduce, Squeeze
-from ..._passes.norm import Apply, BackwardApply, BackwardReduce, Statistics, stack_rows
+from ..._passes.norm import Apply, BackwardApply, BackwardReduce, stack_rows
 from ..._passes.pool import MaxPool
 from ..._primitive.primitive import run_pass
 from ..._primitive.sharding import align, align_images
@@ -41,7 +41,7 @@ def run(chain: Chain, operands: Operands, run_chain: RunChain, in_epilogue: bool
         (operands.norm, operands.gate),
     )
     operands = operands._replace(inputs=[x], kernel=kernel, mask=mask, residual=residual)
-    in_epilogue = in_epilogue and chain.norm.uses_moments and not chain.norm.per_sample and mask is None
+    in_epilogue = in_epilogue and chain.norm.uses_moments and mask is None
     passes = _Passes(
         chain, chain.norm, residual is not None, in_epilogue, in_epilogue and _joins(chain, operands)
     )
@@ -59,7 +59,7 @@ def _joins(chain: Chain, operands: Operands) -> bool:
         and channels % 2 == 0
         and geometry.square_window in _JOINED_WINDOWS
         and operands.x.dtype.itemsize <= 4
-        and not chain.norm.inplace
+        and not (chain.norm.inplace or chain.norm.per_sample)
         and chain.options.implementation in (None, "cuda")
     )
 
@@ -90,11 +90,14 @@ class _Passes:
         chain, norm, moments = self.chain, self.norm, None
         z, mask, residual = operands.x, operands.mask, operands.residual
         if chain.conv:
-            conv = dataclasses.replace(chain.conv, epilogue=Epilogue(moments=self.moments_from_conv))
+            epilogue = (
+                Epilogue(moments=True, per_sample=norm.per_sample) if self.moments_from_conv else Epilogue()
+            )
+            conv = dataclasses.replace(chain.conv, epilogue=epilogue)
             z, *found = run_pass(conv, z, operands.kernel)
             moments = found[0] if found else None
         if norm.uses_moments and moments is None:
-            (moments,) = run_pass(self._make(Statistics, masked=mask is not None), z, mask)
+            moments = norm.moments_of(z, chain.options, mask, operands.measured)
         coefficients, statistics = norm.linearised(z, moments, operands.norm)
         kept = _Kept(z, coefficients, mask, residual if chain.activation else None)
         if chain.conv:

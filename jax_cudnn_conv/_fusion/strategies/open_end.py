@@ -6,7 +6,7 @@ A custom call is a barrier to both. Our norm followed by XLA's ReLU is slower, a
 from jax import lax
 
 from ..._passes.base import spread
-from ..._passes.norm import Statistics, affine
+from ..._passes.norm import affine
 from ..._primitive.primitive import run_pass
 from ..chain import Chain, Operands, Outcome, RunChain, open_ends
 
@@ -26,9 +26,7 @@ def run(chain: Chain, operands: Operands, run_chain: RunChain) -> Outcome:
     if not chain.norm:
         return Outcome([z if operands.residual is None else z + operands.residual])
     if chain.norm.uses_moments:
-        masked, per_sample = operands.mask is not None, chain.norm.per_sample
-        pass_ = Statistics(masked=masked, per_sample=per_sample, options=chain.options)
-        (moments,) = run_pass(pass_, z, operands.mask)
+        moments = chain.norm.moments_of(z, chain.options, operands.mask)
     rows, statistics = chain.norm.coefficients(moments, operands.norm)
     y, _ = affine(z, rows, operands.residual)
     return Outcome([y.astype(z.dtype)], moments, lax.stop_gradient(statistics))

@@ -3,6 +3,7 @@
 A convolution becomes a sum of one for each part. A norm shares only its small arithmetic among the parts.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..._passes.base import Axes
-from ..._passes.norm import Apply, BackwardApply, BackwardReduce, Statistics
+from ..._passes.norm import Apply, BackwardApply, BackwardReduce
 from ..._primitive.primitive import run_pass
 from ..._primitive.sharding import align_images
 from ..chain import Chain, Operands, Outcome, RunChain
@@ -63,8 +64,9 @@ def _sum_of_convolutions(chain: Chain, operands: Operands, run_chain: RunChain) 
     for part in earlier:
         total = run_chain(linear, part._replace(residual=total)).y
     if chain.norm:
-        z = run_chain(linear, last._replace(residual=total)).y
-        return run_chain(chain.without("conv"), operands.after_conv(z))
+        measures = chain.norm if chain.norm.uses_moments else None
+        z = run_chain(dataclasses.replace(linear, measures=measures), last._replace(residual=total))
+        return run_chain(chain.without("conv"), operands.after_conv(z.y, z.measured))
     return run_chain(chain, last._replace(bias=operands.bias, residual=total))
 
 
@@ -76,7 +78,7 @@ def _settings(chain: Chain) -> dict[str, Any]:
 def _forward(chain: Chain, operands: Any) -> Any:
     assert chain.norm
     parts, parameters = operands
-    moments = jnp.concatenate([run_pass(Statistics(**_settings(chain)), x)[0] for x in parts], -1)
+    moments = jnp.concatenate([chain.norm.moments_of(x, chain.options) for x in parts], -1)
     coefficients, statistics = chain.norm.linearised(parts[0], moments, parameters)
     apply = Apply(activation=chain.activation, **_settings(chain))
     ys = [run_pass(apply, x, rows)[0] for x, rows in zip(parts, _split(coefficients.rows, parts))]

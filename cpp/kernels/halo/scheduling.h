@@ -1,0 +1,73 @@
+// What the two kinds of schedule are made with.
+#pragma once
+
+#include <numeric>
+#include <vector>
+
+#include "kernels/halo/schedules.h"
+
+namespace jcc {
+
+constexpr double kFetchedBytesPerCycle = 24;  // From the L2 cache, for each core.
+constexpr double kCyclesPerFetch = 300;  // For all that a warpgroup does between two windows' products.
+
+// A product waits for the tensor cores or for shared memory.
+constexpr double ProductCycles(int columns) { return std::max(columns / 2, 16 + columns / 4); }
+
+// A window takes every stride-th pixel, so taps share one only if they are a multiple of the stride apart.
+inline int TapStep(const WindowAxis& axis) { return axis.stride / std::gcd(axis.stride, axis.dilation); }
+inline int TapSpacing(const WindowAxis& axis) { return axis.dilation / std::gcd(axis.stride, axis.dilation); }
+
+// All of an axis's taps, in runs of about equal length.
+inline std::vector<TapRun> RunsOf(const WindowAxis& axis, int most_taps) {
+  std::vector<TapRun> runs;
+  const int step = TapStep(axis);
+  for (int first = 0; first < std::min(step, axis.kernel); ++first) {
+    const int count = CeilDiv(axis.kernel - first, step), length = CeilDiv(count, CeilDiv(count, most_taps));
+    for (int done = 0; done < count; done += length) {
+      const int tap = first + done * step;
+      runs.push_back({tap, std::min(length, count - done), tap * axis.dilation - axis.before});
+    }
+  }
+  return runs;
+}
+
+// The limits of bulk copies.
+inline bool CanFetch(const Window& window) {
+  constexpr int kLongestSide = 256, kLongestStride = 8;
+  return window.rows * window.strides[1] <= kLongestSide && window.columns * window.strides[2] <= kLongestSide &&
+         std::max(window.strides[1], window.strides[2]) <= kLongestStride;
+}
+
+// Beyond these, a table's entries would overflow.
+inline bool HasModestAxes(const HaloShape& shape) {
+  constexpr int kMostTaps = 64, kLongestReach = 1 << 13;
+  return std::all_of(shape.axes, shape.axes + 3, [](const WindowAxis& axis) {
+    return axis.kernel <= kMostTaps && axis.stride <= kMostTaps && axis.dilation <= kLongestReach / axis.kernel &&
+           std::abs(axis.before) <= kLongestReach;
+  });
+}
+
+inline Boxes Covering(const int (&image)[3], const int (&size)[3]) {
+  Boxes boxes{};
+  for (int i = 0; i < 3; ++i) {
+    boxes.size[i] = size[i];
+    boxes.along[i] = Divisor(CeilDiv(image[i], size[i]));
+  }
+  return boxes;
+}
+
+// Keeps the schedule of the fewest cycles.
+template <typename Schedule>
+struct Fastest {
+  std::optional<Schedule> schedule;
+  double cycles = 0;
+
+  void Consider(const Schedule& other, double its_cycles) {
+    if (schedule && cycles <= its_cycles) return;
+    schedule = other;
+    cycles = its_cycles;
+  }
+};
+
+}  // namespace jcc

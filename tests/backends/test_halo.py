@@ -1,0 +1,120 @@
+"""Our tensor-core convolutions: when they are chosen, their limits, and random problems against float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import reference
+from support.machine import Machine
+from support.planning import make_problem
+
+import jax_cudnn_conv as jcc
+from jax_cudnn_conv._backends import hardware
+from jax_cudnn_conv._passes.activations import Activation
+from jax_cudnn_conv._passes.conv import Epilogue
+from jax_cudnn_conv._tuning import choice
+
+PROBLEMS_PER_SEED = 10
+NARROW = {"size": (64, 64), "kernel": 3, "padding": (1, 1), "channels": (32, 32), "batch": 64}
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    yield Machine(monkeypatch, tmp_path)
+    choice.forget_choices()
+
+
+def untimed(machine, op, **changes):
+    return machine.afresh(make_problem(op, **(NARROW | {"search": "heuristic"} | changes))).plan
+
+
+@pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad"])
+@pytest.mark.parametrize(
+    ("changes", "is_ours"),
+    [
+        ({}, True),
+        ({"dtype": "float16"}, True),
+        ({"size": (32, 32, 32), "batch": 8}, True),
+        ({"size": (8192,), "kernel": 11, "dilation": 5}, True),
+        ({"channels": (256, 256)}, False),
+        ({"dtype": "float32"}, False),
+        ({"implementation": "cudnn"}, False),
+    ],
+)
+def test_the_rules_pick_them_for_few_channels(machine, op, changes, is_ours):
+    assert (untimed(machine, op, **changes).configuration == "halo") == is_ours
+
+
+def test_other_gpus_get_cudnn(machine):
+    machine.gpu = hardware.Gpu("A100", 80, 108, 91900)
+    assert untimed(machine, "fprop").backend == "cudnn"
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "fused"),
+    [
+        (Epilogue(bias=True, residual=True, activation=Activation("relu")), True),
+        (Epilogue(moments=True), True),
+        (Epilogue(moments=True, per_sample=True), True),
+        (Epilogue(activation=Activation("tanh")), False),
+    ],
+)
+def test_they_take_the_epilogue_if_they_have_it(machine, epilogue, fused):
+    plan = untimed(machine, "fprop", epilogue=epilogue)
+    assert (plan.configuration, plan.fused) == ("halo", fused)
+
+
+def test_a_kernel_beyond_shared_memory_is_refused_with_the_cause(machine):
+    with pytest.raises(jcc.UnsupportedError, match="shared memory"):
+        untimed(machine, "fprop", kernel=9, channels=(512, 512), implementation="cuda")
+
+
+def random_problem(rng):
+    """With stems, heads and small groups, which reach the kernels through rewrites."""
+    rank, groups = rng.integers(1, 4), rng.choice([1, 1, 1, 2, 8]).item()
+    choices = [3, 4, 8, 16, 24, 32, 48, 64, 128 // rank] if groups == 1 else [4, 16, 32]
+    ins, outs = rng.choice(choices, 2).tolist()
+    window = rng.integers(1, [12, 6, 4][rank - 1], rank)
+    dilation = rng.choice([1, 1, 1, 2, 5], rank)
+    extent = (window - 1) * dilation + 1
+    geometry = {
+        "strides": rng.choice([1, 1, 2], rank).tolist(),
+        "padding": [tuple(rng.integers(0, n, 2).tolist()) for n in extent],
+        "dilation": dilation.tolist(),
+        "groups": groups,
+    }
+    size = extent + rng.integers(0, [300, 20, 5][rank - 1], rank)
+    dtype = jnp.bfloat16 if rng.integers(3) else jnp.float16
+    x = reference.normal(rng, (rng.integers(1, 4), *size, groups * ins), dtype)
+    return x, reference.normal(rng, (*window, ins, groups * outs), dtype, deviation=0.1), geometry
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(34))
+def test_random_problems(seed):
+    if hardware.gpu().architecture != 90:
+        pytest.skip("needs another GPU")
+    rng = np.random.default_rng(seed)
+    for _ in range(PROBLEMS_PER_SEED):
+        x, kernel, geometry = random_problem(rng)
+        y = reference.conv(x, kernel, **geometry)
+        dy = reference.normal(rng, y.shape, x.dtype)
+        expected = (
+            y,
+            reference.conv_backward_data(dy, kernel, x.shape, **geometry),
+            reference.conv_backward_filter(x, dy, kernel.shape, **geometry),
+        )
+        run = jax.jit(all_passes(geometry))
+        for got, again, want in zip(run(x, kernel, dy), run(x, kernel, dy), expected, strict=True):
+            reference.assert_close(got, want, name=f"{x.shape} {kernel.shape} {geometry}")
+            np.testing.assert_array_equal(got, again)
+
+
+def all_passes(geometry):
+    def run(x, kernel, dy):
+        y, pullback = jax.vjp(
+            lambda *operands: jcc.conv(*operands, **geometry, implementation="cuda"), x, kernel
+        )
+        return y, *pullback(dy)
+
+    return run

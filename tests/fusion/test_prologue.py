@@ -1,0 +1,189 @@
+"""A norm or an activation that runs inside the next convolution."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+from jax.nn import leaky_relu, relu, silu
+from support.fusing import (
+    KERNEL,
+    VECTOR,
+    X,
+    assert_fuses,
+    chains,
+    in_groups,
+    max_pool,
+    results_and_gradients,
+    standardise,
+    upsample,
+)
+from support.machine import H100
+from support.meshes import gathered_bytes, make_mesh, place
+from support.programs import assert_trees_close, call_names, cuda_text, no_tf32, on_cpu, random  # noqa: F401
+from support.programs import lax_conv as conv
+
+import jax_cudnn_conv as jcc
+from jax_cudnn_conv._backends import hardware
+from jax_cudnn_conv._tuning import choice, dispatch
+
+ARGS = X, KERNEL, VECTOR
+
+
+@pytest.fixture
+def everywhere(monkeypatch):
+    """Prologues at any size. No kernel takes them in float32, so a GPU runs their passes apart."""
+    monkeypatch.setattr(dispatch, "favours_own_kernels", lambda *_: True)
+
+
+def normalised(x, w, v):
+    return relu(standardise(conv(silu(in_groups(conv(x, w)) * v), w)) + v)
+
+
+def preactivated(x, w, v):
+    return x + (conv(leaky_relu(conv(relu(x), w) + v), w) + v)
+
+
+def with_mean(z):
+    mean = z.mean((0, 1, 2))
+    return (z - mean) * jax.lax.rsqrt(jnp.square(z - mean).mean((0, 1, 2)) + 1e-3), mean
+
+
+def with_statistics(x, w, v):
+    y, mean = with_mean(conv(x, w))
+    return conv(relu(y * v), w), mean
+
+
+def modulated(x, w, v):
+    y, mean = with_mean(conv(x, w))
+    return conv(relu(y), w * mean)
+
+
+def used_twice(x, w, v):
+    y = relu(standardise(conv(x, w)))
+    return conv(y, w), y
+
+
+def in_branches(x, w, v):
+    return sum(x + conv(activation(x), w) for activation in (relu, silu))
+
+
+NETWORKS = {
+    "normalised": (normalised, ["conv", "group norm, silu, conv, batch norm, relu"]),
+    "preactivated": (preactivated, ["relu, conv, bias", "leaky_relu, conv, bias, residual"]),
+    "with statistics": (with_statistics, ["conv", "batch norm, relu, conv"]),
+    "in branches": (in_branches, ["relu, conv, residual", "silu, conv, residual"]),
+    "a norm alone": (
+        lambda x, w, v: conv(silu(in_groups(x) * v), w) + x,
+        ["group norm, silu, conv, residual"],
+    ),
+    "after upsampling, before a pool": (
+        lambda x, w, v: max_pool(conv(relu(standardise(conv(upsample(x), w))), w) + v),
+        ["upsampling, conv", "batch norm, relu, conv, bias, max pool"],
+    ),
+    "before an activation of its own": (
+        lambda x, w, v: jnp.tanh(conv(relu(conv(x, w)), w, strides=2) + v),
+        ["conv", "relu, conv, bias, tanh"],
+    ),
+    "the moments make the kernel": (modulated, ["conv, batch norm, relu"]),
+    "used twice": (used_twice, ["conv, batch norm, relu"]),
+    "a rare activation": (lambda x, w, v: conv(jnp.tanh(conv(x, w)), w), ["conv, tanh"]),
+}
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_results_and_gradients(name, everywhere):
+    f, expected = NETWORKS[name]
+    assert_fuses(f, *ARGS, expected=expected)
+
+
+def gradient(f, argument=1):
+    return jax.grad(lambda *args: jnp.sin(f(*args)).sum(), argument)
+
+
+AROUND = {
+    "jvp": lambda f: lambda *args: jax.jvp(f, args, tuple(map(jnp.cos, args))),
+    "second order": lambda f: gradient(gradient(f)),
+    "second order in another argument": lambda f: gradient(gradient(f, 2), 0),
+    "checkpoint": lambda f: gradient(jax.checkpoint(f)),
+    "ensemble": lambda f: gradient(lambda x, w, v: jax.vmap(f, (None, 0, None))(x, jnp.stack([w, -w]), v)),
+    "batches": lambda f: lambda x, w, v: jax.vmap(gradient(f), (0, None, None))(jnp.stack([x, -x]), w, v),
+}
+
+
+@pytest.mark.parametrize("f", [normalised, preactivated])
+@pytest.mark.parametrize("name", AROUND)
+def test_transformations(name, f, everywhere):
+    assert_trees_close(jax.jit(AROUND[name](jcc.fuse(f)))(*ARGS), on_cpu(AROUND[name](f), *ARGS))
+
+
+@pytest.mark.parametrize("f", [normalised, preactivated])
+@pytest.mark.parametrize(
+    ("style", "spec"),
+    [
+        ("auto", P("data")),
+        ("auto", P(None, "data")),
+        ("auto", P(None, None, None, "data")),
+        ("explicit", P("data")),
+    ],
+)
+def test_sharding(style, spec, f, everywhere):
+    args, mesh = (random(4, 8, 4, 8), KERNEL, VECTOR), make_mesh(style, data=4)
+    with jax.default_device(mesh.devices.flat[0]), jax.set_mesh(mesh):
+        placed = place(mesh, args, [spec, P(), P()])
+        step = jax.jit(results_and_gradients(jcc.fuse(f))).lower(*placed).compile()
+        results = step(*placed)
+    assert len(spec) == 4 or gathered_bytes(step) == 0
+    assert_trees_close(results, on_cpu(results_and_gradients(f), *args))
+
+
+def in_half(f):
+    """As Flax's layers compute: convolutions in the half type, and norms in float32."""
+
+    def norm(x, kind, v):
+        return (kind(x.astype("float32")) * v.astype("float32")).astype(x.dtype)
+
+    def network(x, w, v):
+        return relu(norm(conv(silu(norm(conv(x, w), in_groups, v)), w), standardise, v))
+
+    return network if f is normalised else f
+
+
+def large_arguments(dtype):
+    return [v.astype(dtype) for v in (random(32, 93, 100, 32), random(3, 3, 32, 32) / 17, 1 + random(32) / 4)]
+
+
+@pytest.mark.parametrize(("architecture", "fused"), [(90, True), (80, False), (100, False)])
+def test_only_hopper_gets_prologues(architecture, fused, monkeypatch):
+    monkeypatch.setattr(hardware, "gpu", lambda: hardware.Gpu("", architecture, H100.cores, H100.cudnn))
+    monkeypatch.setattr(dispatch, "default_platform", lambda: "cuda")
+    jaxpr = jax.make_jaxpr(jcc.fuse(preactivated))(*large_arguments(jnp.bfloat16))
+    assert ("Prologue" in str(jaxpr)) == fused
+
+
+def test_a_preactivated_block_is_six_kernels(monkeypatch):
+    monkeypatch.setattr(hardware, "gpu", lambda: H100)
+    monkeypatch.setattr(dispatch, "default_platform", lambda: "cuda")
+    text = cuda_text(gradient(jcc.fuse(preactivated), (0, 1, 2)), *large_arguments(jnp.bfloat16))
+    choice.forget_choices()
+    assert call_names(text) == sorted(2 * ["prologue_fprop", "prologue_dgrad", "prologue_wgrad"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("f", [normalised, preactivated])
+def test_the_kernels_are_as_accurate_as_the_plain_model(f, dtype):
+    if hardware.gpu().architecture != 90:
+        pytest.skip("needs another GPU")
+    network, args = in_half(f), large_arguments(dtype)
+    assert any(not links.startswith("conv") for links in chains(jcc.fuse(network), *args))
+
+    def run(network, *args):
+        y, pullback = jax.vjp(network, *args)
+        return y, *pullback(random(*y.shape, seed=1).astype(dtype).astype(y.dtype))
+
+    exact = on_cpu(lambda *args: run(network, *args), *(v.astype(np.float32) for v in args))
+    ours, plain = (jax.jit(run, static_argnums=0)(g, *args) for g in (jcc.fuse(network), network))
+    for want, *results in zip(exact, ours, plain, strict=True):
+        our_error, plain_error = (np.linalg.norm(np.asarray(got, np.float32) - want) for got in results)
+        assert our_error <= 2 * plain_error
