@@ -47,8 +47,8 @@ NB_MODULE(_ext, module) {
     return configurations;
   });
 
-  // Returns the workspace's bytes and the expected cycles. Raises ValueError beyond the kernel's limits, and RuntimeError for a
-  // fault.
+  // Returns the workspace's bytes and the expected cycles. Raises ValueError beyond the kernel's limits, and
+  // RuntimeError for a fault.
   module.def("check_call",
              [](const std::string& name, const std::string& configuration,
                 const std::vector<std::tuple<std::string, std::string, jcc::Shape>>& types,

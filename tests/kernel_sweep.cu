@@ -215,8 +215,8 @@ void LaunchHalo() {
   size_t x = 2 * shape.batch * ins, y = 2 * shape.batch * outs, weights = shape.ins * outs;
   for (int i = 0; i < 3; ++i) {
     const int most = rank == 1 ? 200 : 40 / rank;
-    shape.axes[i] = {Between(1, most), Between(1, most), Between(0, 1) ? 3 : Between(1, 4),
-                     Between(0, 3) ? 1 : 2, Between(-1, 3), Between(0, 3) ? 1 : 3};
+    shape.axes[i] = {Between(1, most),      Between(1, most), Between(0, 1) ? 3 : Between(1, 4),
+                     Between(0, 3) ? 1 : 2, Between(-1, 3),   Between(0, 3) ? 1 : 3};
     if (i < 3 - rank) shape.axes[i] = {1, 1, 1, 1, 0, 1};
     x *= shape.axes[i].input;
     y *= shape.axes[i].output;
@@ -246,7 +246,8 @@ void LaunchHalo() {
   if (const auto schedule = ScheduleFilter(shape)) {
     float* workspace = floats(schedule->blocks * schedule->PartBytes() / sizeof(float));
     Finish(HaloFilterGradient(
-        0, *schedule, {Allocate(x), Allocate(y), prologue, Allocate(2 * weights), false, floats(outs), workspace}));
+        0, *schedule,
+        {Allocate(x), Allocate(y), prologue, Allocate(2 * weights), false, floats(outs), workspace}));
   }
 }
 

@@ -116,8 +116,8 @@ Shape ImageShape(int64_t batch, const WindowAxis (&axes)[3], int rank, int Windo
 const std::vector<Kernel>& AllKernels() {
   static const std::vector<Kernel> all = [] {
     std::vector<Kernel> kernels;
-    for (const auto& family :
-         {ProductKernels(), HaloKernels(), DepthwiseKernels(), NormKernels(), PoolKernels(), TrialKernels()}) {
+    for (const auto& family : {ProductKernels(), HaloKernels(), DepthwiseKernels(), NormKernels(),
+                               PoolKernels(), TrialKernels()}) {
       kernels.insert(kernels.end(), family.begin(), family.end());
     }
     return kernels;

@@ -44,7 +44,8 @@ struct DenseConv {
     groups = call.Number("groups");
     ins = Channels(call, "x");
     outs = Channels(call, "y");
-    if (groups < 1 || ins % groups || outs % groups) throw std::runtime_error("the groups must divide the channels");
+    if (groups < 1 || ins % groups || outs % groups)
+      throw std::runtime_error("the groups must divide the channels");
     x = ImageShape(batch, axes, rank, &WindowAxis::input, ins);
     y = ImageShape(batch, axes, rank, &WindowAxis::output, outs);
     for (int i = 3 - rank; i < 3; ++i) w.push_back(axes[i].kernel);

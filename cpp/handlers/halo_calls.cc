@@ -16,8 +16,14 @@ bool IsPerSample(const Call& call, const std::string& name) {
 template <typename Find>
 auto Remembered(const HaloShape& shape, bool transposed, Find find) {
   thread_local std::map<std::vector<int>, decltype(find())> known;
-  std::vector<int> key = {static_cast<int>(shape.type), shape.batch, shape.groups, shape.ins, shape.outs,
-                          shape.per_sample, shape.cores, transposed};
+  std::vector<int> key = {static_cast<int>(shape.type),
+                          shape.batch,
+                          shape.groups,
+                          shape.ins,
+                          shape.outs,
+                          shape.per_sample,
+                          shape.cores,
+                          transposed};
   for (const WindowAxis& a : shape.axes) {
     key.insert(key.end(), {a.input, a.output, a.kernel, a.stride, a.before, a.dilation});
   }
@@ -50,7 +56,8 @@ class HaloCall : public DenseConv {
   }
 
   Prologue TakePrologue() {
-    return {PerChannel("vectors", kVectorRows, ins), IsPerSample(call_, "vectors"), CommonActivation("prologue_")};
+    return {PerChannel("vectors", kVectorRows, ins), IsPerSample(call_, "vectors"),
+            CommonActivation("prologue_")};
   }
 
   // `reduced` names the result, if the call has it, that gets so many `fields` for each channel written.
@@ -60,7 +67,8 @@ class HaloCall : public DenseConv {
     Require(schedule.Samples() <= kMostBlocks, "our kernels take at most 65535 samples one by one");
     if (call_.Has(reduced)) {
       args.reduced = PerChannel(reduced, fields, transposed ? ins : outs);
-      args.workspace = call_.TakeWorkspace(schedule.blocks, Product(call_.Find(reduced).shape) * sizeof(float));
+      args.workspace =
+          call_.TakeWorkspace(schedule.blocks, Product(call_.Find(reduced).shape) * sizeof(float));
     }
     call_.expected_cycles = schedule.cycles;
     return schedule;
@@ -76,8 +84,9 @@ class HaloCall : public DenseConv {
 
  private:
   HaloShape ShapeOf(bool per_sample) const {
-    HaloShape shape{type, batch, groups, ins / groups, outs / groups, {axes[0], axes[1], axes[2]}, per_sample,
-                    call_.Cores()};
+    HaloShape shape{type,         batch,         groups,
+                    ins / groups, outs / groups, {axes[0], axes[1], axes[2]},
+                    per_sample,   call_.Cores()};
     if (!IsPointwise()) return shape;
     // One long line fills the patches best.
     if (!per_sample && !IsPerSample(call_, "vectors")) shape.batch = 1;
@@ -109,7 +118,8 @@ Launcher Convolve(Call& call) {
 Launcher BackThroughPrologue(Call& call) {
   HaloCall conv(call);
   HaloDataArgs args{call.Take("y", conv.type, conv.y), call.Take("w", conv.type, conv.w),
-                    call.Take("dx", conv.type, conv.x), conv.TakePrologue(), call.Take("x", conv.type, conv.x)};
+                    call.Take("dx", conv.type, conv.x), conv.TakePrologue(),
+                    call.Take("x", conv.type, conv.x)};
   const bool normalises = call.Has("vectors");
   if (normalises != call.Has("sums") || args.prologue.per_sample != IsPerSample(call, "sums")) {
     throw std::runtime_error("the sums must be given with the vectors, and for as many samples");
@@ -134,12 +144,9 @@ Launcher FilterGradient(Call& call) {
 }  // namespace
 
 std::vector<Kernel> HaloKernels() {
-  return {{"dense_fprop", "halo", Convolve<false, false>},
-          {"dense_dgrad", "halo", Convolve<true, false>},
-          {"dense_wgrad", "halo", FilterGradient<false>},
-          {"prologue_fprop", "halo", Convolve<false, true>},
-          {"prologue_dgrad", "halo", BackThroughPrologue},
-          {"prologue_wgrad", "halo", FilterGradient<true>}};
+  return {{"dense_fprop", "halo", Convolve<false, false>}, {"dense_dgrad", "halo", Convolve<true, false>},
+          {"dense_wgrad", "halo", FilterGradient<false>},  {"prologue_fprop", "halo", Convolve<false, true>},
+          {"prologue_dgrad", "halo", BackThroughPrologue}, {"prologue_wgrad", "halo", FilterGradient<true>}};
 }
 
 }  // namespace jcc

@@ -161,4 +161,6 @@ def examples():
             yield from _pools(shape, dtype, turn % 3 == 1, activation)
         if len(shape) == 4:
             yield from _depthwise(shape, dtypes[turn % 3], 1 + turn % 2, activation)
+    for channels in (64, 320):  # Whose halves a thread takes together.
+        yield from _pools((2, 9, 8, channels), jnp.bfloat16, channels == 64, Activation())
     yield from _on_tensor_cores()

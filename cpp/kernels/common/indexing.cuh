@@ -16,7 +16,9 @@ struct Divisor {
     multiplier = (((uint64_t{1} << shift) - divisor) << 32) / divisor + 1;
   }
 
-  __device__ uint32_t Divide(uint32_t n) const { return (static_cast<uint32_t>(uint64_t{n} * multiplier >> 32) + n) >> shift; }
+  __device__ uint32_t Divide(uint32_t n) const {
+    return (static_cast<uint32_t>(uint64_t{n} * multiplier >> 32) + n) >> shift;
+  }
 
   // Returns the remainder and leaves the quotient in n.
   __device__ int Take(uint32_t& n) const {

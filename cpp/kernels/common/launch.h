@@ -41,7 +41,8 @@ struct Activation {
   double alpha;
 };
 
-// The activations that kernels apply as they load, or inside a long epilogue. Each one more lengthens the build.
+// The activations that kernels apply as they load, or inside a long epilogue. Each one more lengthens the
+// build.
 constexpr bool IsCommon(ActivationKind kind) {
   return kind <= ActivationKind::kLeakyRelu || kind == ActivationKind::kSilu;
 }

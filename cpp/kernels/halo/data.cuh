@@ -32,13 +32,15 @@ __device__ void LoadWeights(const DataSchedule& s, const Slice& slice, const voi
     int places[kInFlight];
 #pragma unroll
     for (int u = 0; u < kInFlight; ++u) {
-      const int index = min(first + u * kHaloThreads, count - 1) / kPiecesPerProduct, layer = index % kStacked;
+      const int index = min(first + u * kHaloThreads, count - 1) / kPiecesPerProduct,
+                layer = index % kStacked;
       const DataSchedule::Product product = s.products[index / kStacked];
       // The first layer completes first, so it takes the tap that reads the last plane.
       const int tap = product.tap + (kStacked - 1 - layer) * (s.transposed ? -plane_taps : plane_taps);
       const int read = product.term + term, written = slice.first + channel;
       const int64_t row = tap * s.shape.ins + (s.transposed ? written : read);
-      const int64_t offset = (row * s.shape.groups + slice.group) * s.shape.outs + (s.transposed ? read : written);
+      const int64_t offset =
+          (row * s.shape.groups + slice.group) * s.shape.outs + (s.transposed ? read : written);
       if (read < s.ChannelsRead() && channel < slice.count) {
         values[u] = *reinterpret_cast<const uint4*>(static_cast<const T*>(kernel) + offset);
       }
@@ -54,7 +56,8 @@ __device__ void LoadWeights(const DataSchedule& s, const Slice& slice, const voi
       }
       const uint32_t words[] = {values[u].x, values[u].y, values[u].z, values[u].w};
 #pragma unroll
-      for (int k = 0; k < kPieceChannels; ++k) *reinterpret_cast<uint16_t*>(place(k)) = words[k / 2] >> k % 2 * 16;
+      for (int k = 0; k < kPieceChannels; ++k)
+        *reinterpret_cast<uint16_t*>(place(k)) = words[k / 2] >> k % 2 * 16;
     }
   }
 }
@@ -64,7 +67,8 @@ struct Cursor {
   int patch_index, plane = 0, step = 0;
   Corner patch;
 
-  __device__ Cursor(const DataSchedule& s, int first) : patch_index(first), patch(CornerOf(s.patches, first)) {}
+  __device__ Cursor(const DataSchedule& s, int first)
+      : patch_index(first), patch(CornerOf(s.patches, first)) {}
 
   __device__ void Advance(const DataSchedule& s) {
     if (++step < s.step_count) return;
@@ -78,8 +82,8 @@ struct Cursor {
   __device__ Corner WindowCorner(const DataSchedule& s, const Slice& slice) const {
     const DataSchedule::Step& now = s.steps[step];
     return {patch.sample, (patch.plane + plane) * s.window.strides[0] + now.origin[0],
-            patch.row * s.window.strides[1] + now.origin[1], patch.column * s.window.strides[2] + now.origin[2],
-            slice.group * s.ChannelsRead() + now.channel};
+            patch.row * s.window.strides[1] + now.origin[1],
+            patch.column * s.window.strides[2] + now.origin[2], slice.group * s.ChannelsRead() + now.channel};
   }
 };
 
@@ -129,8 +133,8 @@ __global__ void __launch_bounds__(kHaloThreads, 1) HaloDataKernel(const __grid_c
     const DataSchedule::Step& step = s.steps[cursor.step];
     uint8_t* window = windows + stage.index * room;
     if constexpr (kHasPrologue) {
-      ApplyPrologue<T, 2>(p.args.prologue, s.window, p.window_columns, s.shape.batch, cursor.WindowCorner(s, slice),
-                       window, arrivals[stage.index], stage.use);
+      ApplyPrologue<T, 2>(p.args.prologue, s.window, p.window_columns, s.shape.batch,
+                          cursor.WindowCorner(s, slice), window, arrivals[stage.index], stage.use);
       SyncWarpgroup(group);
     } else {
       arrivals[stage.index].Wait(stage.use);
@@ -146,7 +150,8 @@ __global__ void __launch_bounds__(kHaloThreads, 1) HaloDataKernel(const __grid_c
 
     const Operand left(window, s.window.PixelBytes(), s.patches.size[1] == 1 ? 8 : s.window.columns);
     const Operand right(weights, 128);
-    const int first_product = cursor.step ? s.steps[cursor.step - 1].products_end : 0, last = step.products_end;
+    const int first_product = cursor.step ? s.steps[cursor.step - 1].products_end : 0,
+              last = step.products_end;
     Pin(sums);
     if (takes_turns) AwaitSignal(group);
     ForEachProduct(first_product, last, [&](int i) {
@@ -165,7 +170,8 @@ __global__ void __launch_bounds__(kHaloThreads, 1) HaloDataKernel(const __grid_c
     // the addition, the compiler puts the moves between the products, which then wait for each other.
     constexpr int kLayer = S::kWidth / 2, kKept = kLayer * (kStacked - 1);
 #pragma unroll
-    for (int i = 0; i < kKept + kLayer; ++i) sums[i] = i < kKept ? sums[(i + kLayer) % (kKept + kLayer)] + 0.0f : 0;
+    for (int i = 0; i < kKept + kLayer; ++i)
+      sums[i] = i < kKept ? sums[(i + kLayer) % (kKept + kLayer)] + 0.0f : 0;
   }
   if (takes_turns && group < s.at_once) AwaitSignal(group);
   epilogue.End(slice);

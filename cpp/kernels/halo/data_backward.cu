@@ -86,7 +86,8 @@ class WithNormSums {
 
 }  // namespace
 
-cudaError_t HaloThroughActivation(cudaStream_t stream, const DataSchedule& schedule, const HaloDataArgs& args) {
+cudaError_t HaloThroughActivation(cudaStream_t stream, const DataSchedule& schedule,
+                                  const HaloDataArgs& args) {
   return LaunchData<ThroughActivation>(stream, schedule, args);
 }
 

@@ -58,7 +58,8 @@ class WithMoments : public Pointwise<S> {
     Pointwise<S>::Write(share, sums);
     if (!share.is_real[0]) return;
 #pragma unroll
-    for (int span = 0; span < S::kSpans; ++span) running_[span].Add(this->pieces_[span], share.is_real[1] ? 3 : 1);
+    for (int span = 0; span < S::kSpans; ++span)
+      running_[span].Add(this->pieces_[span], share.is_real[1] ? 3 : 1);
   }
 
   // All threads move their sums to the origin of the block's first pixel, and can then simply be added.

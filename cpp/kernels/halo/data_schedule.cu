@@ -42,7 +42,8 @@ bool AddSteps(DataSchedule& s, const Reading (&axes)[3], const TapRun (&runs)[3]
     for (int i = 0; i < runs[1].count * runs[2].count; ++i) {
       const int down = i / runs[2].count, across = i % runs[2].count;
       const int pixel = down * axes[1].spacing * s.window.columns + across * axes[2].spacing;
-      const int row = runs[0].first_tap * s.shape.axes[1].kernel + runs[1].first_tap + down * axes[1].tap_step;
+      const int row =
+          runs[0].first_tap * s.shape.axes[1].kernel + runs[1].first_tap + down * axes[1].tap_step;
       for (int term = 0; term < terms; term += kTermsPerProduct) {
         const int index = s.product_count++;
         DataSchedule::Product& product = s.products[index];

@@ -42,8 +42,8 @@ struct Job {
   __device__ Corner XCorner(const FilterSchedule& s, const Corner& tile) const {
     const WindowAxis& depth = s.shape.axes[0];
     return {tile.sample, tile.plane * depth.stride + depth_tap * depth.dilation - depth.before,
-            (tile.row + skipped_rows) * s.x.strides[1] + down.origin, tile.column * s.x.strides[2] + across.origin,
-            group * s.shape.ins + first_in};
+            (tile.row + skipped_rows) * s.x.strides[1] + down.origin,
+            tile.column * s.x.strides[2] + across.origin, group * s.shape.ins + first_in};
   }
 
   // The rows of dy's window that lie above the tile's own.
@@ -74,12 +74,14 @@ __device__ void WriteDySums(const Params& p, const Job& job, const float (&sums)
   float* of_pixels = reinterpret_cast<float*>(AlignedSharedMemory());
   const WindowWalk walk(s.dy);
 #pragma unroll
-  for (int k = 0; k < kPieceChannels; ++k) of_pixels[walk.first_pixel * s.dy.channels + walk.channel + k] = sums[k];
+  for (int k = 0; k < kPieceChannels; ++k)
+    of_pixels[walk.first_pixel * s.dy.channels + walk.channel + k] = sums[k];
   SyncWarpgroup(kAddingGroups);
   const int channel = threadIdx.x % kGroupThreads;
   if (channel >= min(s.dy.channels, s.shape.outs - job.first_out)) return;
   float total = 0;
-  for (int pixel = 0; pixel < walk.pixels_per_stride; ++pixel) total += of_pixels[pixel * s.dy.channels + channel];
+  for (int pixel = 0; pixel < walk.pixels_per_stride; ++pixel)
+    total += of_pixels[pixel * s.dy.channels + channel];
   float* part = p.args.workspace + s.Weights() * gridDim.y + int64_t{s.AllOuts()} * blockIdx.y;
   part[job.group * s.shape.outs + job.first_out + channel] = total;
 }
@@ -112,8 +114,8 @@ __device__ void Supply(const Params& p, const Job& job, Ring& ring, int tiles) {
   for (int tile = blockIdx.y; tile < tiles; tile += gridDim.y, last = stage, stage.Advance(s.stages)) {
     uint8_t* x = memory + stage.index * s.StageBytes();
     if (p.args.prologue.Acts()) {
-      ApplyPrologue<T, 4>(p.args.prologue, s.x, p.x_columns, s.shape.batch, job.XCorner(s, CornerOf(s.tiles, tile)), x,
-                       ring.fetched[stage.index], stage.use);
+      ApplyPrologue<T, 4>(p.args.prologue, s.x, p.x_columns, s.shape.batch,
+                          job.XCorner(s, CornerOf(s.tiles, tile)), x, ring.fetched[stage.index], stage.use);
     } else {
       ring.fetched[stage.index].Wait(stage.use);
     }
@@ -145,7 +147,8 @@ __device__ __forceinline__ void WriteProduct(const Params& p, const Job& job, in
       const int down = s.down.longest - 1 - (2 * i >> out_shift);
       const int out = job.first_out + (2 * i & (s.dy.channels - 1)) + thread % 4 * 2;
       if (!Within(down, job.down.count) || out >= s.shape.outs) continue;
-      Pack<float, 2>{{sums[i + 2 * half], sums[i + 2 * half + 1]}}.Store(line + down * s.down.step * row_size + out);
+      Pack<float, 2>{{sums[i + 2 * half], sums[i + 2 * half + 1]}}.Store(line +
+                                                                         down * s.down.step * row_size + out);
     }
   }
 }
@@ -227,7 +230,8 @@ cudaError_t HaloFilterGradient(cudaStream_t stream, const FilterSchedule& s, con
     using T = decltype(element);
     using Sum = Sums<float, 1>;
     if (const cudaError_t error = Launch<T>(stream, p)) return error;
-    (args.wide ? MergeParts<Sum> : MergeParts<Sum, T>)(stream, args.workspace, s.blocks, s.Weights(), args.dw);
+    (args.wide ? MergeParts<Sum> : MergeParts<Sum, T>)(stream, args.workspace, s.blocks, s.Weights(),
+                                                       args.dw);
     if (args.dy_sums) {
       MergeParts<Sum>(stream, args.workspace + s.Weights() * s.blocks, s.blocks, s.AllOuts(), args.dy_sums);
     }

@@ -30,7 +30,9 @@ int RowsToCover(FilterSchedule& s) {
 }
 
 // The largest multiple of `unit` that is needed to cut `size` into as few parts as `most` allows.
-int EvenPart(int size, int most, int unit) { return CeilDiv(CeilDiv(size, CeilDiv(size, most)), unit) * unit; }
+int EvenPart(int size, int most, int unit) {
+  return CeilDiv(CeilDiv(size, CeilDiv(size, most)), unit) * unit;
+}
 
 void Consider(Fastest<FilterSchedule>& fastest, const HaloShape& shape, bool is_line, int tile_pixels,
               int in_chunk, int out_chunk) {
@@ -45,11 +47,14 @@ void Consider(Fastest<FilterSchedule>& fastest, const HaloShape& shape, bool is_
   const int rows = is_line ? 1 : EvenPart(all_rows, tile_pixels / kTileColumns, 2);
   const int columns = is_line ? EvenPart(width.output, tile_pixels, kTermsPerProduct) : kTileColumns;
   s.tiles = Covering({depth.output, all_rows, width.output}, {1, rows, columns});
-  s.x = {rows, columns + (s.across.longest - 1) * s.across.spacing, in_chunk,
-         {depth.stride, height.stride, width.stride}, {depth.input, height.input, width.input},
+  s.x = {rows,
+         columns + (s.across.longest - 1) * s.across.spacing,
+         in_chunk,
+         {depth.stride, height.stride, width.stride},
+         {depth.input, height.input, width.input},
          shape.groups * shape.ins};
-  s.dy = {rows + (s.down.longest - 1) * s.down.spacing, columns, out_chunk,
-          {1, 1, 1}, {depth.output, height.output, width.output}, s.AllOuts()};
+  s.dy = {rows + (s.down.longest - 1) * s.down.spacing, columns,    out_chunk, {1, 1, 1},
+          {depth.output, height.output, width.output},  s.AllOuts()};
   if (s.down.longest == 1) s.down.spacing = 0;
   if (s.across.longest == 1) s.across.spacing = 0;
   if (!CanFetch(s.x) || !CanFetch(s.dy)) return;
@@ -61,7 +66,8 @@ void Consider(Fastest<FilterSchedule>& fastest, const HaloShape& shape, bool is_
   s.jobs = s.across.run_count * s.down.run_count * depth.kernel * CeilDiv(shape.ins, in_chunk) *
            CeilDiv(shape.outs, out_chunk) * shape.groups;
   const int tiles = shape.batch * s.tiles.PerSample();
-  s.blocks = std::clamp<int>(shape.cores / s.jobs, 1, CeilDiv(tiles, CeilDiv(kLeastPixelsPerBlock, rows * columns)));
+  s.blocks =
+      std::clamp<int>(shape.cores / s.jobs, 1, CeilDiv(tiles, CeilDiv(kLeastPixelsPerBlock, rows * columns)));
   const int products = rows * columns / kTermsPerProduct * CeilDiv(s.across.longest, taps_per_product);
   const double fetching = (s.x.Bytes() + s.dy.Bytes()) / kFetchedBytesPerCycle;
   const double cycles = std::max(products * ProductCycles(s.columns), fetching) + kCyclesPerFetch;
@@ -77,7 +83,8 @@ std::optional<FilterSchedule> ScheduleFilter(const HaloShape& shape) {
   for (const bool is_line : {false, true}) {
     for (const int pixels : {512, 256, 192, 128, 64, 32}) {
       for (const int in_chunk : {64, 32, 16}) {
-        for (const int out_chunk : {64, 32, 16}) Consider(fastest, shape, is_line, pixels, in_chunk, out_chunk);
+        for (const int out_chunk : {64, 32, 16})
+          Consider(fastest, shape, is_line, pixels, in_chunk, out_chunk);
       }
     }
   }

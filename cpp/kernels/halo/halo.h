@@ -11,7 +11,7 @@ struct HaloDataArgs {
   const void* in;
   const void* kernel;
   void* out;
-  Prologue prologue;  // fprop applies it to `in`, and dgrad goes back through it.
+  Prologue prologue;   // fprop applies it to `in`, and dgrad goes back through it.
   const void* source;  // For dgrad, what the prologue was applied to.
   const float* scale;
   const float* shift;
@@ -29,7 +29,8 @@ cudaError_t HaloConvolveWithMoments(cudaStream_t stream, const DataSchedule& sch
                                     const HaloDataArgs& args);
 
 // For a prologue without vectors: out = the gradient of its input + residual.
-cudaError_t HaloThroughActivation(cudaStream_t stream, const DataSchedule& schedule, const HaloDataArgs& args);
+cudaError_t HaloThroughActivation(cudaStream_t stream, const DataSchedule& schedule,
+                                  const HaloDataArgs& args);
 
 // For one with vectors: out = the gradient of its result, and reduced = what NormBackwardReduce makes of it.
 cudaError_t HaloWithNormSums(cudaStream_t stream, const DataSchedule& schedule, const HaloDataArgs& args);
@@ -44,6 +45,7 @@ struct HaloFilterArgs {
   float* workspace;  // The schedule's PartBytes for each of its blocks.
 };
 
-cudaError_t HaloFilterGradient(cudaStream_t stream, const FilterSchedule& schedule, const HaloFilterArgs& args);
+cudaError_t HaloFilterGradient(cudaStream_t stream, const FilterSchedule& schedule,
+                               const HaloFilterArgs& args);
 
 }  // namespace jcc

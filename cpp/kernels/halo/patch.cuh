@@ -38,8 +38,8 @@ struct Share {
   static __device__ int Channel(int span) { return span * kSpanWidth + threadIdx.x % 4 * kLength; }
 
   static __device__ int ColumnOf(int channel) {
-    return channel / kSpanWidth * kSpanWidth + channel % kLength / 2 * 8 + channel % kSpanWidth / kLength * 2 +
-           channel % 2;
+    return channel / kSpanWidth * kSpanWidth + channel % kLength / 2 * 8 +
+           channel % kSpanWidth / kLength * 2 + channel % 2;
   }
 
   template <int kCount>
@@ -56,14 +56,17 @@ struct Share {
       const int row = (patch.row + (is_line ? 0 : eighth)) * s.written_strides[1] + phase[1];
       const int column =
           (patch.column + (is_line ? eighth * 8 : 0) + thread % 32 / 4) * s.written_strides[2] + phase[2];
-      const uint32_t index = (uint32_t(patch.sample * s.written[0] + plane) * s.written[1] + row) * s.written[2];
+      const uint32_t index =
+          (uint32_t(patch.sample * s.written[0] + plane) * s.written[1] + row) * s.written[2];
       is_real[pixel] = plane < s.written[0] && row < s.written[1] && column < s.written[2];
       offsets[pixel] = int64_t{index + column} * slice.image_channels + (slice.in_image + Channel(0));
     }
     channels_left = slice.count - Channel(0);
   }
 
-  __device__ bool Has(int span, int pixel) const { return is_real[pixel] && span * kSpanWidth < channels_left; }
+  __device__ bool Has(int span, int pixel) const {
+    return is_real[pixel] && span * kSpanWidth < channels_left;
+  }
 
   // Zeros for an image that is not given.
   __device__ void Load(const void* image, Pieces& pieces) const {
@@ -95,7 +98,9 @@ struct alignas(16) SliceValues {
     values[channel] = all && channel < slice.count ? all[slice.in_image + channel] : otherwise;
   }
 
-  __device__ float Of(int span, int k) const { return Pack<float, 4>::Load(values + S::Channel(span) + k / 4 * 4)[k % 4]; }
+  __device__ float Of(int span, int k) const {
+    return Pack<float, 4>::Load(values + S::Channel(span) + k / 4 * 4)[k % 4];
+  }
 };
 
 // Adds up N fields of every thread's channels. Thread c then gets channel c's. Every thread must call it.

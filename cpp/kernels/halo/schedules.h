@@ -120,7 +120,8 @@ struct FilterSchedule {
   constexpr int StageBytes() const { return x.Room() + dy.Room(); }
   constexpr int AllOuts() const { return shape.groups * shape.outs; }
   constexpr int64_t Weights() const {
-    return int64_t{shape.axes[0].kernel} * shape.axes[1].kernel * shape.axes[2].kernel * shape.ins * AllOuts();
+    return int64_t{shape.axes[0].kernel} * shape.axes[1].kernel * shape.axes[2].kernel * shape.ins *
+           AllOuts();
   }
   constexpr int64_t PartBytes() const { return (Weights() + AllOuts()) * sizeof(float); }
 };

@@ -9,7 +9,7 @@
 namespace jcc {
 
 constexpr double kFetchedBytesPerCycle = 24;  // From the L2 cache, for each core.
-constexpr double kCyclesPerFetch = 300;  // For all that a warpgroup does between two windows' products.
+constexpr double kCyclesPerFetch = 300;       // For all that a warpgroup does between two windows' products.
 
 // A product waits for the tensor cores or for shared memory.
 constexpr double ProductCycles(int columns) { return std::max(columns / 2, 16 + columns / 4); }
@@ -35,7 +35,8 @@ inline std::vector<TapRun> RunsOf(const WindowAxis& axis, int most_taps) {
 // The limits of bulk copies.
 inline bool CanFetch(const Window& window) {
   constexpr int kLongestSide = 256, kLongestStride = 8;
-  return window.rows * window.strides[1] <= kLongestSide && window.columns * window.strides[2] <= kLongestSide &&
+  return window.rows * window.strides[1] <= kLongestSide &&
+         window.columns * window.strides[2] <= kLongestSide &&
          std::max(window.strides[1], window.strides[2]) <= kLongestStride;
 }
 
@@ -43,8 +44,8 @@ inline bool CanFetch(const Window& window) {
 inline bool HasModestAxes(const HaloShape& shape) {
   constexpr int kMostTaps = 64, kLongestReach = 1 << 13;
   return std::all_of(shape.axes, shape.axes + 3, [](const WindowAxis& axis) {
-    return axis.kernel <= kMostTaps && axis.stride <= kMostTaps && axis.dilation <= kLongestReach / axis.kernel &&
-           std::abs(axis.before) <= kLongestReach;
+    return axis.kernel <= kMostTaps && axis.stride <= kMostTaps &&
+           axis.dilation <= kLongestReach / axis.kernel && std::abs(axis.before) <= kLongestReach;
   });
 }
 

@@ -10,9 +10,9 @@ namespace jcc {
 constexpr int kPieceBytes = 16, kPieceChannels = kHopperChannelMultiple;
 
 inline cudaError_t MapWindows(CUtensorMap& map, const void* image, int batch, const Window& window) {
-  return MapTiles(map, image, {window.image_channels, window.image[2], window.image[1], window.image[0], batch},
-                  {window.channels, window.columns, window.rows, 1, 1},
-                  {1, window.strides[2], window.strides[1], 1, 1});
+  return MapTiles(
+      map, image, {window.image_channels, window.image[2], window.image[1], window.image[0], batch},
+      {window.channels, window.columns, window.rows, 1, 1}, {1, window.strides[2], window.strides[1], 1, 1});
 }
 
 __device__ inline Corner CornerOf(const Boxes& boxes, uint32_t index) {

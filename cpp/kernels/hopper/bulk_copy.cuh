@@ -43,9 +43,8 @@ cudaError_t MapTiles(CUtensorMap& map, const void* data, const int (&array)[kRan
   const CUtensorMapSwizzle swizzle = tile[0] == 64   ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : tile[0] == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                      : CU_TENSOR_MAP_SWIZZLE_32B;
-  const CUresult result = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(data),
-                                 sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                 swizzle,
+  const CUresult result = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(data), sizes,
+                                 strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
@@ -89,8 +88,8 @@ class Arrival {
     asm volatile(
         "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], "
         "[%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(SharedAddress(tile)),
-        "l"(&map), "r"(Address()), "r"(corner.channel), "r"(corner.column), "r"(corner.row), "r"(corner.plane),
-        "r"(corner.sample)
+        "l"(&map), "r"(Address()), "r"(corner.channel), "r"(corner.column), "r"(corner.row),
+        "r"(corner.plane), "r"(corner.sample)
         : "memory");
   }
 

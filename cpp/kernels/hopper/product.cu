@@ -110,13 +110,15 @@ __global__ void __launch_bounds__(kBlockThreads, BlocksPerCore(kPanels))
 #pragma unroll 1
   for (int step = 0, now = 0, last = 0, round = 0; step < p.steps; ++step) {
     arrivals[now].Wait(round);
-    const Operand side(stage(now) + first_row * kRowBytes, kRowBytes), matrix(stage(now) + kTallBytes, kRowBytes);
+    const Operand side(stage(now) + first_row * kRowBytes, kRowBytes),
+        matrix(stage(now) + kTallBytes, kRowBytes);
     BeginProducts();
 #pragma unroll
     for (int term = 0; term < kPanel; term += kTermsPerProduct) {
 #pragma unroll
       for (int i = 0; i < kPanels; ++i) {
-        MultiplyAdd<__nv_bfloat16, false, true>(sums[i], side.At(term / 8), matrix.At((i * kPanel + term) * kRowBytes / 16));
+        MultiplyAdd<__nv_bfloat16, false, true>(sums[i], side.At(term / 8),
+                                                matrix.At((i * kPanel + term) * kRowBytes / 16));
       }
     }
     EndProducts();

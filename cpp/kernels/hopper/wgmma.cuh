@@ -32,7 +32,10 @@ struct Operand {
 
   __device__ Operand(const void* tile, int row_bytes, int rows_per_group = 8, int rows_per_panel = 0)
       : place(SharedAddress(tile) / 16 | rows_per_panel * row_bytes / 16 << 16),
-        layout(rows_per_group * row_bytes / 16 | (row_bytes == 128 ? 1u : row_bytes == 64 ? 2u : 3u) << 30) {}
+        layout(rows_per_group * row_bytes / 16 | (row_bytes == 128  ? 1u
+                                                  : row_bytes == 64 ? 2u
+                                                                    : 3u)
+                                                     << 30) {}
 
   // The descriptor, so many 16-byte pieces into the tile.
   __device__ uint64_t At(uint32_t pieces) const {
@@ -62,10 +65,12 @@ struct Operand {
 #define JCC_NAMES_64 JCC_NAMES_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define JCC_NAMES_80 JCC_NAMES_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
 #define JCC_NAMES_96 JCC_NAMES_80 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define JCC_WGMMA(type, columns, count, others) \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " {" JCC_NAMES_##count "}, " others ";" \
-               : JCC_SUMS_##count : "l"(left), "l"(right), "n"(int{kLeftRowPerTerm}), "n"(int{kRightRowPerTerm}))
-#define JCC_PRODUCT(columns, count, others) \
+#define JCC_WGMMA(type, columns, count, others)                                                             \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " {" JCC_NAMES_##count \
+               "}, " others ";"                                                                             \
+               : JCC_SUMS_##count                                                                           \
+               : "l"(left), "l"(right), "n"(int{kLeftRowPerTerm}), "n"(int{kRightRowPerTerm}))
+#define JCC_PRODUCT(columns, count, others)                                                             \
   if constexpr (kCount == count && std::is_same_v<T, __half>) JCC_WGMMA("f16", columns, count, others); \
   if constexpr (kCount == count && !std::is_same_v<T, __half>) JCC_WGMMA("bf16", columns, count, others)
 

@@ -111,9 +111,12 @@ struct Gather {
   }
 };
 
+// With several `parts`, the threads cover only the first part of the channels.
 template <bool kBackward>
-void Launch(void (*kernel)(Gather<kBackward>), cudaStream_t stream, const PoolArgs& args) {
-  kernel<<<args.tiling.Grid(args.channels), args.tiling.Block(), 0, stream>>>(Gather<kBackward>(args));
+void Launch(void (*kernel)(Gather<kBackward>), cudaStream_t stream, const PoolArgs& args, int parts = 1) {
+  Tiling tiling = args.tiling;
+  tiling.lanes = std::min(tiling.lanes, args.channels / parts / tiling.width);
+  kernel<<<tiling.Grid(args.channels / parts), tiling.Block(), 0, stream>>>(Gather<kBackward>(args));
 }
 
 }  // namespace jcc

@@ -1,4 +1,6 @@
 // Sum pooling and its adjoint, which serve average pooling and nearest upsampling in both directions.
+#include <array>
+
 #include "kernels/pool/gather.cuh"
 
 namespace jcc {
@@ -15,37 +17,56 @@ __device__ int CountOf(const PoolArgs& args, const int (&output)[3]) {
   return count;
 }
 
-template <typename T, int V, bool kBackward>
-__global__ void __launch_bounds__(kBlockThreads, kPoolResidentBlocks + 2)
+// A thread takes the same columns of each of kParts parts of the channels.
+template <typename T, int V, bool kBackward, int kParts>
+__global__ void __launch_bounds__(kBlockThreads, kPoolResidentBlocks + 3 - kParts)
     SumPoolKernel(const __grid_constant__ Gather<kBackward> p) {
   using A = Accumulator<T>;
   const PoolArgs& args = p.args;
   const A scale = args.scale;
+  const int part_channels = args.channels / kParts;
+  if (FirstColumn<V>() >= part_channels) return;
   auto weight_of = [&](const int (&output)[3]) {
     return args.divides_by_count ? scale / CountOf(args, output) : scale;
   };
-  p.template ForEachBox<V>([&](const Box& box, int64_t target) {
-    A sums[V] = {};
-    p.template ForEachPixel<V, kBackward ? 2 : 3>(
-        box, [&](int64_t offset) { return Pack<T, V>::Load(static_cast<const T*>(args.in) + offset); },
-        [&](const Pack<T, V>& values, int d, int h, int w) {
-          const A weight = kBackward ? weight_of({d, h, w}) : A{1};
+  auto load = [&](int64_t offset) {
+    std::array<Pack<T, V>, kParts> parts;
 #pragma unroll
-          for (int v = 0; v < V; ++v) sums[v] = fma(values[v], weight, sums[v]);
-        });
-    if constexpr (!kBackward) {
-      const A weight = weight_of(box.at);
-#pragma unroll
-      for (int v = 0; v < V; ++v) sums[v] *= weight;
+    for (int i = 0; i < kParts; ++i) {
+      parts[i] = Pack<T, V>::Load(static_cast<const T*>(args.in) + offset + i * part_channels);
     }
-    Pack<T, V>::Round(sums).Store(static_cast<T*>(args.out) + target);
+    return parts;
+  };
+  p.template ForEachBox<V>([&](const Box& box, int64_t target) {
+    A sums[kParts][V] = {};
+    p.template ForEachPixel<V, kBackward ? 2 : 3>(box, load, [&](const auto& parts, int d, int h, int w) {
+      const A weight = kBackward ? weight_of({d, h, w}) : A{1};
+#pragma unroll
+      for (int i = 0; i < kParts * V; ++i)
+        sums[i / V][i % V] = fma(parts[i / V][i % V], weight, sums[i / V][i % V]);
+    });
+    const A weight = kBackward ? A{1} : weight_of(box.at);
+#pragma unroll
+    for (int i = 0; i < kParts; ++i) {
+#pragma unroll
+      for (A& sum : sums[i]) sum *= weight;
+      Pack<T, V>::Round(sums[i]).Store(static_cast<T*>(args.out) + target + i * part_channels);
+    }
   });
 }
 
+// Backwards a box is so small that finding it takes as long as adding it up, so two parts share that work.
 template <bool kBackward>
 cudaError_t LaunchSumPool(cudaStream_t stream, const PoolArgs& args) {
+  constexpr int kLeastPartBytes = 64;
   return ForTypeAndWidth<kPoolAccessBytes>(args.type, args.tiling.width, [&](auto element, auto width) {
-    Launch(SumPoolKernel<decltype(element), width(), kBackward>, stream, args);
+    using T = decltype(element);
+    if constexpr (kBackward && width() > 1) {
+      if (args.channels * sizeof(T) % (2 * kLeastPartBytes) == 0) {
+        return Launch(SumPoolKernel<T, width(), kBackward, 2>, stream, args, 2);
+      }
+    }
+    Launch(SumPoolKernel<T, width(), kBackward, 1>, stream, args);
   });
 }
 
