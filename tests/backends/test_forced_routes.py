@@ -98,7 +98,7 @@ FEATURES = {
     "norm-given": (NORM.but(given=True), {}),
     "norm-mask": (NORM.but(mask=(4, 1, 1, 1)), {"cudnn": "mask"}),
     "norm-in-place": (NORM.but(inplace=True), {"cudnn": "inplace"}),
-    "conv-norm": (ConvNorm(dtype="float16"), {"cuda": "depthwise"}),
+    "conv-norm": (ConvNorm(), {"cuda": "depthwise"}),
     "conv-norm-mask": (ConvNorm(channels=(8, 8), groups=8, mask=(2, 1, 1, 1)), {"cudnn": "mask"}),
 }
 

@@ -98,7 +98,7 @@ def test_hoppers_kernels_compete_on_hopper_alone(machine, architecture, backend)
 
 
 def test_narrow_pixels_are_offered_to_our_product_side_by_side(machine):
-    machine.seconds = lambda plan: 1e-6 if plan.backend == "cuda" and plan.form else 1e-4
+    machine.seconds = lambda plan: 1e-6 if plan.configuration == "tile128" and plan.form else 1e-4
     shape = {"op": "fprop", "size": (112, 112), "kernel": 1, "channels": (16, 96), "batch": 64}
     assert machine.choose(shape, epilogue=RELU).plan.form == (PixelBlocks((1, 4), (1, 4)),)
 
