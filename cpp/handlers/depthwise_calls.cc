@@ -62,6 +62,7 @@ Launcher Data(Call& call) {
   const Shapes shapes = ReadSizes(call, kOp, args);
   const Shape& result = kForward ? shapes.y : shapes.x;
   const bool with_moments = call.Has("moments");
+  if (call.Flag("per_sample")) throw Unsupported("our depthwise kernels give no moments for each sample");
   if (kSliding) RequireSliding(Slides(args, false) && !call.Has("residual") && (kForward || !with_moments));
   (kSliding ? DivideSliding : DivideStrips)(args, kOp, with_moments, call.Cores());
   args.a = call.Take(kForward ? "x" : "y", args.type, kForward ? shapes.x : shapes.y);

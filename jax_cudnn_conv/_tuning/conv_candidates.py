@@ -32,8 +32,8 @@ _FAVOURITES = 3  # Of cuDNN's heuristic.
 # A winner that takes so many times its estimate is a reason to look further, each time at a greater cost.
 _DOUBTFUL, _BAD, _CLIFF = 1.5, 3, 8
 _NOISE_SECONDS = 1e-5
-_HALO_FORMS, _WORTH_TIMING_HALO = 2, 1.5  # The second is a multiple of cuDNN's expected time.
-_MOST_HALO_CHANNELS = 128  # On the narrower side.
+_HALO_FORMS, _WORTH_TIMING_HALO = 2, 2.5  # The second is a multiple of cuDNN's expected time.
+_MOST_HALO_CHANNELS = 128  # On the narrower side. Twice that with dilation, which cuDNN is poor at.
 _LEAST_PIXELS_FOR_OWN_MOMENTS = 2048  # For each sample, since its blocks load the kernel anew.
 _DEAR_SECONDS = 2e-4  # Losing so much in every step is a reason too, however long the pass.
 
@@ -44,6 +44,13 @@ class ConvCandidates(Candidates):
     @functools.cached_property
     def ranked(self) -> list[Form]:
         return forms.ranked(self.problem.bare())
+
+    @functools.cached_property
+    def _untimed_order(self) -> list[Form]:
+        problem, ranked = self.problem, list(self.ranked)
+        if () in ranked and cost.estimate(problem) < _WORTH_A_REWRITE * cost.estimate(problem, ranked[0]):
+            ranked.insert(0, ranked.pop(ranked.index(())))
+        return ranked
 
     def _bare(self, backend: str, form: Form) -> Plan:
         return Plan(backend, form, fused=not self.problem.pass_.epilogue)
@@ -72,9 +79,10 @@ class ConvCandidates(Candidates):
         problem = self.problem
         ins, outs = problem.group_channels
         is_depthwise = ins == 1 < problem.geometry.groups
-        if self.forced or is_depthwise or not is_half(problem.dtype) or min(ins, outs) > _MOST_HALO_CHANNELS:
+        most = _MOST_HALO_CHANNELS * min(2, max(problem.geometry.dilation))
+        if self.forced or is_depthwise or not is_half(problem.dtype) or min(ins, outs) > most:
             return []
-        best = self.ranked[0] if self.ranked else ()
+        best = self._untimed_order[0] if self.ranked else ()
         timed = [
             (cost.halo_over_cudnn(problem, form, best), form) for form in forms.for_halo(problem, self.ranked)
         ]
@@ -127,30 +135,28 @@ class ConvCandidates(Candidates):
             for form in dict.fromkeys([(), *forms.for_halo(self.problem, self.ranked)]):
                 yield from self._own_plans(form)
             return
-        problem, ranked, epilogue = self.problem, list(self.ranked), self.problem.pass_.epilogue
-        if () in ranked and cost.estimate(problem) < _WORTH_A_REWRITE * cost.estimate(problem, ranked[0]):
-            ranked.insert(0, ranked.pop(ranked.index(())))
+        problem, ranked, epilogue = self.problem, self._untimed_order, self.problem.pass_.epilogue
         if epilogue and ranked[:1] == [()]:
             fused = self.configured(self._fused())
             fused = fused if cost.output_bytes(problem) >= _WORTH_COMPILING_BYTES else self.precompiled(fused)
-            yield from [] if self._is_a_trap(fused) else fused
+            yield from self._without_traps(fused)
         traps = []
         for form in ranked + forms.last_resorts(problem.bare()):
             yield from self.precompiled(self.configured(self._bare("cudnn_matmul", form)))
             plans = self.configured(self._bare("cudnn", form))
-            if self._is_a_trap(plans):
-                traps += plans
-            else:
-                yield from plans
+            yield from self._without_traps(plans)
+            traps += plans
         yield from traps
 
-    def _is_a_trap(self, plans: list[Plan]) -> bool:
-        """Whether a heat needs tensor cores, and cuDNN's favourites for it have none."""
+    def _without_traps(self, plans: list[Plan]) -> list[Plan]:
+        """Of a heat that needs tensor cores, the engines with them, if one is a favourite of cuDNN's."""
         problem = self.problem
         if not plans or problem.exact or problem.dtype.itemsize > 4 or problem.geometry.groups > 1:
-            return False
-        is_short = cost.estimate(problem, plans[0].form) < _MOST_SECONDS_FOR_ANY_ENGINE
-        return not (is_short or self.on_tensor_cores(plans[:_FAVOURITES]))
+            return plans
+        if cost.estimate(problem, plans[0].form) < _MOST_SECONDS_FOR_ANY_ENGINE:
+            return plans
+        fast = self.on_tensor_cores(plans)
+        return fast if set(fast) & set(plans[:_FAVOURITES]) else []
 
     def allows(self, plan: Plan) -> bool:
         return super().allows(plan) and forms.keeps_members_apart(self.problem, plan)

@@ -17,8 +17,8 @@ _LAUNCH_SECONDS = 3e-6
 FULL_TILE = 64  # Fewer channels than this leave part of a tensor-core tile idle.
 _UNALIGNED_SLOWDOWN = 3
 _CYCLES_PER_SECOND = 1.65e9
-_HALO_START_SECONDS = 4e-6  # To load the kernel's weights, or to merge the sums of its gradient.
-_NARROW_OVER_ESTIMATE, _WIDE_OVER_ESTIMATE = 1.25, 0.8  # What cuDNN takes, by the channels.
+_HALO_START_SECONDS = 7e-6  # To load the kernel's weights, or to merge the sums of its gradient.
+_HALO_OVER_MODEL = 1.15
 
 
 def streaming(problem: SizedPass) -> float:
@@ -63,17 +63,24 @@ def _copying(problem: Problem, plan: Plan) -> float:
     return 2 * plan.copied_bytes(problem) / _BYTES_PER_SECOND + launch_seconds(plan.form)
 
 
-def halo_over_cudnn(problem: Problem, form: Form, best_form: Form = ()) -> float:
-    """The time of our halo kernel as a multiple of cuDNN's at its best, or infinity beyond its limits."""
-    plan = Plan("cuda", form, fused=False, configuration="halo")
-    inner = plan.problems(problem)[-1]
+def _cudnn_over_estimate(problem: Problem) -> float:
+    if problem.geometry.taps == 1:
+        return 1
+    if problem.op == "wgrad" and max(problem.geometry.dilation) > 1:  # Its favourites may be ten times off.
+        return 2
+    return 1.35 if math.prod(problem.group_channels) <= FULL_TILE**2 else 0.8
+
+
+def halo_over_cudnn(problem: Problem, form: Form, cudnn_form: Form = ()) -> float:
+    """The time of our halo kernel as a multiple of cuDNN's, or infinity beyond its limits."""
+    plan, epilogue = Plan("cuda", form, fused=False), problem.pass_.epilogue
     try:
-        cycles = cuda.kernel_call(*plan.inner(problem), "halo").check(problem.options.workspace_limit).cycles
+        needs = cuda.kernel_call(*plan.inner(problem), "halo").check(problem.options.workspace_limit)
     except UnsupportedError:
         return math.inf
-    seconds = max(cycles / _CYCLES_PER_SECOND, streaming(inner)) + _HALO_START_SECONDS
-    is_narrow = math.prod(problem.group_channels) <= FULL_TILE**2
-    on_cudnn = estimate(problem, best_form) * (_NARROW_OVER_ESTIMATE if is_narrow else _WIDE_OVER_ESTIMATE)
-    if problem.pass_.epilogue:
+    longest = max(needs.cycles / _CYCLES_PER_SECOND, streaming(plan.problems(problem)[-1]))
+    seconds = _HALO_OVER_MODEL * longest + _HALO_START_SECONDS + needs.workspace / _BYTES_PER_SECOND
+    on_cudnn = estimate(problem, cudnn_form) * _cudnn_over_estimate(problem)
+    if epilogue.moments or (epilogue and problem.geometry.taps > 1):  # They cost cuDNN about one more pass.
         on_cudnn += output_bytes(problem) / _BYTES_PER_SECOND
     return (seconds + _copying(problem, plan)) / on_cudnn

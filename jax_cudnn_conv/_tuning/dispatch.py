@@ -18,7 +18,7 @@ from .._passes.problem import Problem, sized
 from . import choice, cost
 from .plan import Plan
 
-_LEAST_PROLOGUE_BYTES = 2**22  # A smaller image stays in the cache between two passes.
+_LEAST_BYTES_TO_FAVOUR = 2**22  # A smaller image stays in the cache between two passes.
 
 
 class Decision(NamedTuple):
@@ -72,7 +72,7 @@ def fingerprint(pass_: Pass, platforms: Sequence[str]) -> str:
 def favours_own_kernels(conv: ConvPass, x: Any, kernel: Any) -> bool:
     """Whether, on the default device, our halo kernels are expected to beat cuDNN over the three passes."""
     problem = Problem.of(conv, x, kernel)
-    if problem.bytes("x") < _LEAST_PROLOGUE_BYTES or not problem.size("y") or problem.group_channels[0] == 1:
+    if problem.bytes("x") < _LEAST_BYTES_TO_FAVOUR or not problem.size("y") or problem.group_channels[0] == 1:
         return False
     if conv.options.implementation or _why_not_native(conv, default_platform()):
         return False

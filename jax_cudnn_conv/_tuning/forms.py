@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 
+from .._backends.cudnn.errata import has_lopsided_wgrad
 from .._backends.cudnn.matmul import is_product
 from .._passes.geometry import ceil_div
 from .._passes.problem import Problem
@@ -90,6 +91,8 @@ def ranked(problem: Problem) -> list[Form]:
     forms = [(*needed, *form) for form in _forms(needed[0].inner(problem) if crops else problem)]
     if kernel_outweighs(problem, problem.channels_in):
         forms.append((Unfold(),))
+    if has_lopsided_wgrad(problem):
+        forms += last_resorts(problem)
     return sorted(_usable(problem, forms), key=lambda form: estimate(problem, form))
 
 

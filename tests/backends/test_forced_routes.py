@@ -87,9 +87,9 @@ def test_inference_is_one_call(groups, route, call):
 
 # The table of routes against features: for each route that lacks one, what its error must say.
 FEATURES = {
-    "dense": (DENSE, {"cuda": "depthwise"}),
-    "grouped": (DENSE.but(groups=2), {"cuda": "depthwise"}),
-    "transposed": (DENSE.but(transposed=True), {"cuda": "depthwise"}),
+    "dense": (DENSE.but(dtype="float32"), {"cuda": "depthwise"}),
+    "grouped": (DENSE.but(dtype="float32", groups=2), {"cuda": "depthwise"}),
+    "transposed": (DENSE.but(dtype="float32", transposed=True), {"cuda": "depthwise"}),
     "float64": (DENSE.but(dtype="float64"), {"cuda": "depthwise|float64"}),
     "depthwise": (DEPTHWISE, {}),
     "depthwise-transposed": (DEPTHWISE.but(transposed=True), {}),

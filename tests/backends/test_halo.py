@@ -64,6 +64,11 @@ def test_they_take_the_epilogue_if_they_have_it(machine, epilogue, fused):
     assert (plan.configuration, plan.fused) == ("halo", fused)
 
 
+def test_depthwise_moments_for_each_sample_are_a_pass_of_their_own(machine):
+    plan = untimed(machine, "fprop", groups=32, epilogue=Epilogue(moments=True, per_sample=True))
+    assert (plan.backend, plan.fused) == ("cuda", False)
+
+
 def test_a_kernel_beyond_shared_memory_is_refused_with_the_cause(machine):
     with pytest.raises(jcc.UnsupportedError, match="shared memory"):
         untimed(machine, "fprop", kernel=9, channels=(512, 512), implementation="cuda")

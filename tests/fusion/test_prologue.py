@@ -82,11 +82,12 @@ NETWORKS = {
         ["upsampling, conv", "batch norm, relu, conv, bias, max pool"],
     ),
     "before an activation of its own": (
-        lambda x, w, v: jnp.tanh(conv(relu(conv(x, w)), w, strides=2) + v),
+        lambda x, w, v: jnp.tanh(conv(relu(conv(x, w)), w) + v),
         ["conv", "relu, conv, bias, tanh"],
     ),
     "the moments make the kernel": (modulated, ["conv, batch norm, relu"]),
     "used twice": (used_twice, ["conv, batch norm, relu"]),
+    "a stride": (lambda x, w, v: conv(relu(conv(x, w)), w, strides=2), ["conv, relu"]),
     "a rare activation": (lambda x, w, v: conv(jnp.tanh(conv(x, w)), w), ["conv, tanh"]),
 }
 

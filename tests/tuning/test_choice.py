@@ -26,10 +26,8 @@ WRONG_RANK = '{"name": "pixel_blocks", "inputs": %s, "outputs": %s}'
 RELU = Epilogue(bias=True, activation=Activation("relu"))
 
 
-def test_the_heuristic_times_nothing(machine):
-    assert machine.choose(search="heuristic").plan == Plan(
-        "cudnn", configuration="eng1_k2=0", workspace=2**24
-    )
+def test_the_heuristic_times_nothing_and_takes_the_first_engine_with_tensor_cores(machine):
+    assert machine.choose(search="heuristic").plan == Plan("cudnn", configuration="eng2", workspace=2**22)
     assert not machine.timed
 
 
@@ -163,10 +161,10 @@ def test_blocked_engines_are_never_used(machine):
 
 def test_short_memory_falls_back_to_the_heuristic_and_is_not_remembered(machine, caplog):
     machine.memory_is_short = True
-    assert machine.choose().plan.configuration == "eng1_k2=0"
+    assert machine.choose().reason == "by rule: memory is short"
     assert "memory is short" in caplog.text
     machine.memory_is_short = False
-    assert machine.choose().plan.configuration == "eng2"
+    assert machine.choose().reason == "timed"
 
 
 def test_without_an_engine_the_default_falls_back_and_cudnn_raises(machine, caplog):
@@ -242,3 +240,10 @@ def test_readers_never_see_half_an_entry(machine, caplog):
         assert set(pool.map(write_then_read, plans)) <= set(plans)
     assert len(list(machine.folder.iterdir())) == 1
     assert not caplog.records
+
+
+def test_a_wgrad_with_unequal_padding_gets_tensor_cores_or_a_rewrite(machine):
+    shape = {"op": "wgrad", "size": (6, 4), "kernel": 3, "stride": 2, "padding": (0, 1), "dtype": "float32"}
+    plan = machine.choose(shape, search="heuristic").plan
+    assert (plan.form, plan.configuration) == ((), "eng2")
+    assert machine.choose(shape, search="heuristic", precision="highest").plan.form

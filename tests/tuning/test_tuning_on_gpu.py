@@ -118,6 +118,20 @@ def test_channels_first_on_cudnn(op, size):
     assert_right(problem, next(filter(None, map(candidates.built, plans))))
 
 
+@pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad"])
+@pytest.mark.parametrize("types", [{"dtype": "float32", "precision": "highest"}, {"dtype": "float16"}])
+@pytest.mark.parametrize("groups", [1, 8])
+def test_every_engine_is_right_with_unequal_padding(op, types, groups):
+    problem = make_problem(
+        op, (6, 4), 3, stride=2, padding=(0, 1), batch=3, groups=groups, implementation="cudnn", **types
+    )
+    candidates = choice.candidates_of(problem)
+    plans = candidates.precompiled(candidates.configured(Plan("cudnn")))
+    engines = {plan.configuration.partition("_")[0]: plan for plan in plans}
+    for plan in [choice.choose(problem).plan, *filter(None, map(candidates.built, engines.values()))]:
+        assert_right(problem, plan)
+
+
 def test_narrow_pixels_side_by_side_on_our_kernel():
     if hardware.gpu().architecture != 90:
         pytest.skip("needs another GPU")

@@ -119,15 +119,14 @@ __global__ void __launch_bounds__(kHaloThreads, 1) HaloDataKernel(const __grid_c
   __syncthreads();
 
   float sums[S::kWidth * kStacked / 2] = {};
-  // Left alone, the warpgroups would share the tensor cores and then all leave them idle. So they take turns.
-  const int successor = (group + s.at_once) % kHaloGroups, behind_first = group * gridDim.x;
-  const bool takes_turns = s.at_once < kHaloGroups;
-  if (takes_turns && successor < group) Signal(successor);
+  // Left alone, the warpgroups would share the tensor cores and then all leave them idle. So they pair up,
+  // and take turns with their partner. One that has run out of patches passes.
+  const int partner = group ^ 2, behind_first = group * gridDim.x;
+  if (partner < group) Signal(partner);
   for (Stage stage; cursor.patch_index - behind_first < end; cursor.Advance(s), stage.Advance(s.stages)) {
     if (cursor.patch_index >= end) {
-      if (!takes_turns) break;
       AwaitSignal(group);
-      Signal(successor);
+      Signal(partner);
       continue;
     }
     const DataSchedule::Step& step = s.steps[cursor.step];
@@ -153,12 +152,12 @@ __global__ void __launch_bounds__(kHaloThreads, 1) HaloDataKernel(const __grid_c
     const int first_product = cursor.step ? s.steps[cursor.step - 1].products_end : 0,
               last = step.products_end;
     Pin(sums);
-    if (takes_turns) AwaitSignal(group);
+    AwaitSignal(group);
     ForEachProduct(first_product, last, [&](int i) {
       MultiplyAdd<T, false, false>(sums, left.At(s.products[i].left), right.At(s.products[i].right));
     });
     EndProducts();
-    if (takes_turns) Signal(successor);
+    Signal(partner);
     AwaitProducts<0>();
     Pin(sums);
     SyncWarpgroup(group);
@@ -173,7 +172,7 @@ __global__ void __launch_bounds__(kHaloThreads, 1) HaloDataKernel(const __grid_c
     for (int i = 0; i < kKept + kLayer; ++i)
       sums[i] = i < kKept ? sums[(i + kLayer) % (kKept + kLayer)] + 0.0f : 0;
   }
-  if (takes_turns && group < s.at_once) AwaitSignal(group);
+  if (group < partner) AwaitSignal(group);
   epilogue.End(slice);
 }
 

@@ -110,7 +110,6 @@ void Consider(Fastest<DataSchedule>& fastest, const HaloShape& shape, bool trans
   DataSchedule s{shape, transposed, width, stacked};
   s.window = {patch[1] + (axes[1].longest - 1) * axes[1].spacing,
               patch[2] + (axes[2].longest - 1) * axes[2].spacing, chunk};
-  s.at_once = 2;
   s.window.image_channels = shape.groups * s.ChannelsRead();
   for (int i = 0; i < 3; ++i) {
     const WindowAxis& axis = shape.axes[i];

@@ -73,10 +73,9 @@ struct DataSchedule {
   Window window;
   Boxes patches;
   int written[3], written_strides[3];
-  int stages;  // Windows in flight for each warpgroup.
-  int blocks;  // That share the patches.
-  double cycles;
-  int at_once;
+  int stages;     // Windows in flight for each warpgroup.
+  int blocks;     // That share the patches.
+  double cycles;  // As the model expects them.
   int step_count, product_count;
   Step steps[kMostSteps];
   Product products[kMostProducts];

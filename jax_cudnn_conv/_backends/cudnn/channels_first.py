@@ -11,11 +11,8 @@ from jax import Array
 from ..._passes.conv import ROLES
 from ..._passes.geometry import Shape
 from ..._passes.problem import Problem
-from .. import hardware
 from ..protocol import Runner
-from . import errata
-from .conv import Convolution, dimensions, window
-from .graph import GraphWriter
+from .conv import Convolution, dimensions, safe_writer, window
 
 
 def _stored(problem: Problem, role: str) -> dict[str, Any]:
@@ -37,7 +34,7 @@ class ChannelsFirst(Convolution):
         return not (problem.pass_.epilogue or problem.pass_.wide or problem.pass_.isolated_groups)
 
     def graph(self, problem: Problem) -> str:
-        writer = GraphWriter(problem.dtype, *errata.ruled_out(problem, hardware.gpu()))
+        writer = safe_writer(problem)
         a, b, out = (_stored(problem, role) for role in ROLES[problem.op])
         writer.node(problem.op, [writer.input(**a), writer.input(**b)], window(problem), writer.buffer(**out))
         return str(writer)

@@ -54,12 +54,17 @@ def _epilogue(problem: Problem, inputs: list[Tensor]) -> list[Node]:
     return nodes
 
 
+def safe_writer(problem: Problem) -> GraphWriter:
+    gpu = hardware.gpu()
+    return GraphWriter(problem.dtype, *errata.ruled_out(problem, gpu), errata.required_notes(problem, gpu))
+
+
 class Convolution(ConvBackend):
     name = "cudnn"
 
     def graph(self, problem: Problem) -> str:
         dtype = problem.dtype
-        writer = GraphWriter(dtype, *errata.ruled_out(problem, hardware.gpu()))
+        writer = safe_writer(problem)
         a_dims, b_dims, out_dims = (dimensions(problem, role) for role in ROLES[problem.op])
         a, b = writer.input(a_dims, dtype), writer.input(b_dims, dtype)
         per_channel = (*[1] * (len(out_dims) - 1), out_dims[-1])

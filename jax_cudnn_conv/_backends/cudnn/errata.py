@@ -72,6 +72,21 @@ ERRATA = (
 )
 
 
+def has_lopsided_wgrad(problem: Problem) -> bool:
+    """Whether this is a wgrad whose padding after an axis gives y another size than that before it would."""
+    axes = (axis.balanced() for axis in problem.geometry.axes)
+    return problem.op == "wgrad" and any(axis.before != axis.after for axis in axes)
+
+
+def required_notes(problem: Problem, gpu: Gpu | None) -> list[str]:
+    """In cuDNN 9.19, an engine without tensor cores takes such a wgrad, and reads y with the wrong size."""
+    if not has_lopsided_wgrad(problem):
+        return []
+    if gpu is None or problem.exact or problem.dtype == np.float64:
+        raise UnsupportedError("without tensor cores, cuDNN's wgrad is wrong for unequal padding")
+    return ["tensor_core"]
+
+
 def ruled_out(problem: Problem, gpu: Gpu | None) -> tuple[list[str], list[int]]:
     """The numerical notes and the engine numbers that must not run this problem."""
     notes = {"down_convert_inputs", "reduced_precision_reduction"}

@@ -47,7 +47,13 @@ def listed(values: Sequence[int]) -> str:
 
 
 class GraphWriter:
-    def __init__(self, dtype: Any, forbidden_notes: Iterable[str], blocked_engines: Iterable[int]) -> None:
+    def __init__(
+        self,
+        dtype: Any,
+        forbidden_notes: Iterable[str],
+        blocked_engines: Iterable[int],
+        required_notes: Iterable[str] = (),
+    ) -> None:
         self._compute = accumulator_type(dtype)
         self._buffers, self._virtual = itertools.count(1), itertools.count(-1, -1)
         gpu = hardware.gpu()
@@ -55,6 +61,7 @@ class GraphWriter:
             f"# for cuDNN {gpu.cudnn if gpu else 9}",
             f"compute {self._compute}",
             *(f"forbid {note}" for note in forbidden_notes),
+            *(f"require {note}" for note in required_notes),
             *(f"block {number}" for number in blocked_engines),
         ]
 

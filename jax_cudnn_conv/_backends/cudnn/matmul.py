@@ -5,11 +5,10 @@ from jax import Array
 
 from ..._passes.geometry import ceil_div
 from ..._passes.problem import Problem
-from .. import hardware
 from ..protocol import Runner
-from . import errata
+from .conv import safe_writer
 from .engines import ConvBackend
-from .graph import AS_STORED, TRANSPOSED, GraphWriter
+from .graph import AS_STORED, TRANSPOSED
 
 _TILE = 128
 _TILES_TO_FILL_A_GPU = 128
@@ -43,7 +42,7 @@ class Product(ConvBackend):
         rows, ins, outs = problem.pixels("x") // chunks, problem.channels_in, problem.channels_out
         x, w, y = ((chunks, *matrix) for matrix in ((rows, ins), (ins, outs), (rows, outs)))
         a, b, out = {"fprop": (x, w, y), "dgrad": (y, w, x), "wgrad": (x, y, w)}[problem.op]
-        writer = GraphWriter(problem.dtype, *errata.ruled_out(problem, hardware.gpu()))
+        writer = safe_writer(problem)
         left = writer.input(a, problem.dtype, TRANSPOSED if problem.op == "wgrad" else AS_STORED)
         right = writer.input(b, problem.dtype, TRANSPOSED if problem.op == "dgrad" else AS_STORED)
         writer.node("matmul", [left, right], [], writer.buffer(out, problem.results[0].dtype, AS_STORED))

@@ -13,11 +13,10 @@ from jax import Array
 
 from ..._passes import windows
 from ..._passes.problem import Problem
-from .. import hardware
 from ..protocol import Runner
-from . import errata
+from .conv import safe_writer
 from .engines import ConvBackend
-from .graph import AS_STORED, GraphWriter
+from .graph import AS_STORED
 
 
 def shifted_sum(problem: Problem, products: Array) -> Array:
@@ -38,7 +37,7 @@ class TapProducts(ConvBackend):
 
     def graph(self, problem: Problem) -> str:
         dtype, (taps, pixels, outs) = problem.dtype, self.buffers(problem)[0].shape
-        writer = GraphWriter(dtype, *errata.ruled_out(problem, hardware.gpu()))
+        writer = safe_writer(problem)
         # cuBLAS's engine takes a stride of 0, but no batch of 1 to broadcast.
         x = writer.input((taps, pixels, problem.channels_in), dtype, AS_STORED, repeated=True)
         w = writer.input((taps, problem.channels_in, outs), dtype, AS_STORED)

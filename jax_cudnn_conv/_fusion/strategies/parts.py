@@ -9,21 +9,34 @@ import itertools
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from ..._passes.base import Axes
+from ..._passes.conv import ConvPass
 from ..._passes.norm import Apply, BackwardApply, BackwardReduce
 from ..._primitive.primitive import run_pass
 from ..._primitive.sharding import align_images
+from ..._tuning import dispatch
 from ..chain import Chain, Operands, Outcome, RunChain
 from ..differentiation import with_backward
 
-_LEAST_CHANNELS = 64  # With fewer, a convolution leaves part of a tensor-core tile idle.
+_LEAST_CHANNELS = 64  # With fewer, cuDNN leaves part of a tile idle. Our kernels need half as many.
 
 
 def takes(chain: Chain, operands: Operands) -> bool:
     return len(operands.inputs) > 1
+
+
+def _is_wide_enough(conv: ConvPass, x: Any, kernel: Any) -> bool:
+    channels = x.shape[-1]
+    if channels >= _LEAST_CHANNELS:
+        return True
+    own = jax.ShapeDtypeStruct((*kernel.shape[:-2], channels, kernel.shape[-1]), kernel.dtype)
+    return (
+        conv.op == "fprop" and 2 * channels >= _LEAST_CHANNELS and dispatch.favours_own_kernels(conv, x, own)
+    )
 
 
 def pays_off(chain: Chain, operands: Operands) -> bool:
@@ -32,11 +45,9 @@ def pays_off(chain: Chain, operands: Operands) -> bool:
         is_plain = not (chain.gate or chain.pool) and operands.residual is None
         return bool(chain.norm and chain.norm.uses_moments and is_plain)
     parts = operands.inputs
-    if (
-        chain.upsampling
-        or chain.conv.geometry.groups > 1
-        or min(x.shape[-1] for x in parts) < _LEAST_CHANNELS
-    ):
+    if chain.upsampling or chain.conv.geometry.groups > 1:
+        return False
+    if not all(_is_wide_enough(chain.conv, x, operands.kernel) for x in parts):
         return False
     # Joining copies the parts in both directions. Each further part writes and reads the result likewise.
     result = chain.conv.results(parts[0], operands.kernel)[0]

@@ -23,6 +23,7 @@ from ..differentiation import with_backward
 from ..norms import Coefficients
 
 ACTIVATIONS = ("identity", "relu", "relu6", "leaky_relu", "silu")  # Those that the kernels have.
+_MOST_CHANNELS = 64
 
 
 def pays_off(chain: Chain, operands: Operands) -> bool:
@@ -31,7 +32,12 @@ def pays_off(chain: Chain, operands: Operands) -> bool:
         return False
     if chain.norm and not chain.norm.uses_moments:  # The epilogue of `fold` gains as much.
         return False
-    return dispatch.favours_own_kernels(chain.conv, operands.x, operands.kernel)
+    assert operands.kernel is not None
+    # Otherwise the kernels fetch a pixel several times, and its prologue costs more than a pass of its own.
+    geometry, channels = chain.conv.geometry, operands.kernel.shape[-2:]
+    is_flat = geometry.rank < 3 or geometry.kernel_size[0] == 1
+    fetches_once = is_flat and max(geometry.strides) == 1 and max(channels) <= _MOST_CHANNELS
+    return fetches_once and dispatch.favours_own_kernels(chain.conv, operands.x, operands.kernel)
 
 
 def takes(chain: Chain, operands: Operands) -> bool:
