@@ -112,6 +112,25 @@ def test_an_activation_is_known_by_its_values(name, dtype):
     assert chains(fused, X.astype(dtype)) == [f"batch norm, {name}"]
 
 
+@pytest.mark.parametrize("name", ["silu", "gelu", "gelu_exact", "hard_swish"])
+def test_an_activation_outside_a_chain_keeps_its_derivatives(name):
+    def f(x):
+        return ACTIVATIONS[name](x @ KERNEL[0, 0]).sum()
+
+    def derivatives(f):
+        return jax.jit(lambda x: jax.jvp(jax.value_and_grad(f), (x,), (x,)))(X)
+
+    for got, want in zip(*(jax.tree.leaves(derivatives(g)) for g in (jcc.fuse(f), f))):
+        np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4)
+
+
+def test_gelus_gradient_shares_no_tanh_with_its_value():
+    step = jax.value_and_grad(lambda x: jax.nn.gelu(x).sum())
+    fused = jax.value_and_grad(jcc.fuse(lambda x: jax.nn.gelu(x).sum()))
+    assert [cuda_text(f, X).count("stablehlo.tanh") for f in (step, fused)] == [1, 2]
+    assert "optimization_barrier" in cuda_text(fused, X)
+
+
 @jax.custom_jvp
 def straight_through(x):
     return relu(x)

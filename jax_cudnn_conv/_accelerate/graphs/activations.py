@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from ..._passes.activations import DEFAULT_ALPHA, NAMES, Activation
 from ..._passes.base import FLOAT_TYPES
@@ -116,4 +116,18 @@ def find_activations(graph: Graph) -> None:
 
 
 def _activate(activation: Activation, dtype: np.dtype, x: Array) -> Array:
-    return activation(x.astype(dtype)).astype(x.dtype)
+    function = activation if activation.never_falls else functools.partial(_keeping_only_x, activation)
+    return function(x.astype(dtype)).astype(x.dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _keeping_only_x(activation: Activation, x: Array) -> Array:
+    """XLA would store GELU's tanh or SiLU's sigmoid for the gradient. They are quicker to compute again."""
+    return activation(x)
+
+
+@_keeping_only_x.defjvp
+def _keeping_only_x_jvp(activation: Activation, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (x,) = primals
+    one = lax.optimization_barrier(np.ones((), x.dtype))  # XLA cannot tell that the product is x.
+    return _keeping_only_x(activation, x), jax.jvp(activation, (x * one,), tangents)[1]
