@@ -5,13 +5,15 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from jax import Array
+from jax import Array, lax
 
 from .._backends.protocol import Runner
 from .._backends.table import BACKENDS
 from .._base.errors import UnsupportedError
 from .._passes.problem import Problem
 from .._rewrites.table import REWRITES, Form
+
+_MOST_GROWTH_KEPT = 1.25  # Of a rewritten x that stays in memory from fprop to wgrad.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +54,12 @@ class Plan:
         run = BACKENDS[self.backend].runner(*self.inner(problem), self.configuration, self.workspace)
         for rewrite, source in reversed(list(zip(self.form, self.problems(problem)))):
             run = functools.partial(rewrite.run, source, run)
+        if self.form and problem.op == "wgrad" and self._growth_of_x(problem) > _MOST_GROWTH_KEPT:
+            run = functools.partial(_with_own_copy, run)
         return run if self.fused else functools.partial(_with_epilogue, problem, run)
+
+    def _growth_of_x(self, problem: Problem) -> float:
+        return self.problems(problem)[-1].bytes("x") / problem.bytes("x")
 
     def to_json(self) -> dict[str, Any]:
         """Under the names that the cache's first format gave the fields."""
@@ -80,6 +87,11 @@ class Plan:
         variant = self.backend.removeprefix(route).lstrip("_")
         words = [*map(str, self.form), variant, self.configuration or route, "" if self.fused else "unfused"]
         return " ".join(filter(None, words))
+
+
+def _with_own_copy(run: Runner, *operands: Array) -> list[Array]:
+    """The barrier makes wgrad's copy of x wait for dy. Otherwise XLA keeps one for the whole step."""
+    return run(*lax.optimization_barrier(operands))
 
 
 def _with_epilogue(problem: Problem, run_bare: Runner, a: Array, b: Array, *others: Array) -> list[Array]:

@@ -11,7 +11,7 @@ from support.planning import make_problem, random_operands
 from jax_cudnn_conv._backends.cudnn import taps
 from jax_cudnn_conv._passes.activations import Activation
 from jax_cudnn_conv._passes.conv import Epilogue
-from jax_cudnn_conv._rewrites.channels import MergeGroups, RepeatChannels
+from jax_cudnn_conv._rewrites.channels import MergeGroups, PadChannels, RepeatChannels
 from jax_cudnn_conv._rewrites.pixel_blocks import PixelBlocks
 from jax_cudnn_conv._rewrites.table import REWRITES
 from jax_cudnn_conv._tuning import forms
@@ -95,6 +95,15 @@ def test_a_stem_is_rewritten_for_tensor_cores():
     problem = make_problem("fprop", (96, 96), 7, stride=2, padding=(3, 3), channels=(3, 64), batch=64)
     assert not problem.is_aligned
     assert Plan("cudnn", forms.ranked(problem)[0]).problems(problem)[-1].is_aligned
+
+
+@pytest.mark.parametrize(
+    "op, channels, waits", [("wgrad", 3, True), ("wgrad", 31, False), ("fprop", 3, False)]
+)
+def test_only_a_much_larger_copy_of_x_is_made_again_for_wgrad(op, channels, waits):
+    problem = make_problem(op, (8, 8), 3, channels=(channels, 8))
+    traced = jax.make_jaxpr(Plan("xla", (PadChannels(),)).runner(problem))(*random_operands(problem))
+    assert ("optimization_barrier" in str(traced)) == waits
 
 
 def test_members_of_a_vmap_never_share_a_group():
