@@ -108,11 +108,16 @@ class Pass(abc.ABC):
         """What runs on a GPU if no back end has a kernel for the pass. It may give simpler ones to `run`."""
         return self.twin(*operands)
 
+    def for_kernels(self, *operands: Array) -> list[Array]:
+        """One device's operands as kernels take them best. The results may then differ in shape alone."""
+        return list(operands)
+
     def dimensions(self, name: str, axes: Axes, shape: Shape) -> Dimensions:
         """Of the operand or result of this name. Channels stay whole unless a pass knows better."""
         return axes.dimensions(shape)
 
-    def may_split(self, dimension: str, parts: int) -> bool:
+    def may_split(self, dimension: str, sizes: set[int], parts: int) -> bool:
+        """`sizes` are those that the dimension has in the operands and results."""
         return True
 
     def on_shards(self, run: RunPass, *operands: Shard) -> list[Array]:

@@ -24,7 +24,7 @@ from .base import (
     present,
     spread,
 )
-from .geometry import Geometry, Shape
+from .geometry import Geometry, Shape, ceil_div
 from .norm import Statistics
 from .shards import Shard, inputs_with_halos, outputs_with_halos
 
@@ -143,11 +143,12 @@ class ConvPass(Pass):
         role = name if name in _AXES else ROLES[self.op][2]  # The epilogue has the result's channels.
         return axes.dimensions(shape, f"{role}_channels")
 
-    def may_split(self, dimension: str, parts: int) -> bool:
-        return dimension != CHANNELS or self.geometry.groups % parts == 0
+    def may_split(self, dimension: str, sizes: set[int], parts: int) -> bool:
+        groups = self.geometry.groups
+        return dimension != CHANNELS or groups % parts == 0 or sizes == {groups}
 
     def with_groups_of(self, image: Shard) -> "ConvPass":
-        groups = max(1, self.geometry.groups // image.cuts[-1].parts)
+        groups = ceil_div(self.geometry.groups, image.cuts[-1].parts)
         return dataclasses.replace(self, geometry=dataclasses.replace(self.geometry, groups=groups))
 
     def on_shards(self, run: RunPass, *operands: Shard) -> list[Array]:

@@ -41,8 +41,8 @@ class DepthwiseBackward(JoinedPass):
     def dimensions(self, name: str, axes: Axes, shape: Shape) -> Dimensions:
         return axes.dimensions(shape, CHANNELS)
 
-    def may_split(self, dimension: str, parts: int) -> bool:
-        return self.conv.may_split(dimension, parts)
+    def may_split(self, dimension: str, sizes: set[int], parts: int) -> bool:
+        return self.conv.may_split(dimension, sizes, parts)
 
     def on_shards(self, run: RunPass, *operands: Shard) -> list[Array]:
         *norm_operands, x, w = operands

@@ -1,12 +1,16 @@
 """The pass that ends the Gram strategy's way back."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from .base import Axes, Pass, Result, spread
+
+_TILE_CHANNELS = 64
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,6 +32,20 @@ class GramBackward(Pass):
     def side_by_side(self, members: int) -> "GramBackward":
         return dataclasses.replace(self, groups=self.groups * members)
 
+    def for_kernels(self, *operands: Array) -> list[Array]:
+        """Narrow pixels go side by side, with block-diagonal matrices, until they fill a tile."""
+        g, x, matrix, shift = operands
+        *outer, width, channels = x.shape
+        count = math.gcd(width, 2 ** (max(1, _TILE_CHANNELS // channels).bit_length() - 1))
+        if count == 1 or self.groups > 1:
+            return list(operands)
+        parts = jnp.split(matrix, [g.shape[-1], g.shape[-1] + channels])
+        return [
+            *(image.reshape(*outer, width // count, -1) for image in (g, x)),
+            jnp.concatenate([_block_diagonal(part, count) for part in parts]),
+            jnp.tile(shift, count),
+        ]
+
     def twin(self, *operands: Array) -> list[Array]:
         *factors, shift = operands
         g, x, matrix = (
@@ -36,3 +54,8 @@ class GramBackward(Pass):
         )
         dx = lax.collapse(jnp.einsum("...gk,kgc->...gc", jnp.concatenate([g, x, x], -1), matrix), -2)
         return [(dx + spread(shift, dx)).astype(operands[1].dtype)]
+
+
+def _block_diagonal(matrix: Array, count: int) -> Array:
+    blocks = jnp.where(np.eye(count, dtype=bool)[:, None, :, None], matrix[None, :, None, :], 0)
+    return blocks.reshape(count * len(matrix), -1)

@@ -44,8 +44,8 @@ class ProloguePass(JoinedPass):
     def dimensions(self, name: str, axes: Axes, shape: Shape) -> Dimensions:
         return self.conv.dimensions("x" if name in ("vectors", "sums", "dx") else name, axes, shape)
 
-    def may_split(self, dimension: str, parts: int) -> bool:
-        return self.conv.may_split(dimension, parts)
+    def may_split(self, dimension: str, sizes: set[int], parts: int) -> bool:
+        return self.conv.may_split(dimension, sizes, parts)
 
     def on_shards(self, run: RunPass, *operands: Shard) -> list[Array]:
         images = [shard for shard, axes in zip(operands, self.operands().values()) if axes is Axes.IMAGE]

@@ -64,13 +64,16 @@ class _Whole(NamedTuple):
         given = [item for names, spec in zip(self.of_operands, specs) for item in zip(names, spec)]
         alike = {name for name, axes in given if axes and given.count((name, axes)) > 1}
         kept = _names(self.of_results)
-        empty = {name for names, a in zip(named, arrays) for name, size in zip(names, a.shape) if size == 0}
+        sizes = [item for names, array in zip(named, arrays) for item in zip(names, array.shape)]
+        empty = {name for name, size in sizes if size == 0}
 
         def precedence(name: str) -> tuple[Any, ...]:
             return (0, name) if _is_of_pixels(name) else (1, name not in alike, name not in kept, name)
 
         def allows(name: str, axes: Sequence[str]) -> bool:
-            return self.pass_.may_split(name, parts_of(mesh, axes))
+            return self.pass_.may_split(
+                name, {size for of, size in sizes if of == name}, parts_of(mesh, axes)
+            )
 
         return find_splits(list(zip(named, specs)), sorted(_names(named) - empty, key=precedence), allows)
 

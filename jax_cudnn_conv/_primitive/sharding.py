@@ -102,12 +102,6 @@ def reshard_like(value: Array, model: Array) -> Array:
     return jax.sharding.reshard(value, sharding) if sharding.mesh.explicit_axes else value
 
 
-def reshape_alike(value: Array, shape: Shape) -> Array:
-    """To a shape of the same rank, whose dimensions explicit axes split as before."""
-    sharding = jax.typeof(value).sharding
-    return lax.reshape(value, shape, out_sharding=sharding if sharding.mesh.explicit_axes else None)
-
-
 def split_alike(axes_of: Sequence[Axes], values: Sequence[Any], images: Iterable[Shape] = ()) -> list[Any]:
     """Under explicit axes, splits all values as `explicit_splits` says. None stays None."""
     given = [(axes, jax.typeof(value)) for axes, value in zip(axes_of, values) if value is not None]

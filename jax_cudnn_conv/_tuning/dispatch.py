@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax import Array
 
 from .._backends import hardware
 from .._backends.protocol import Runner
@@ -80,6 +81,11 @@ def favours_own_kernels(conv: ConvPass, x: Any, kernel: Any) -> bool:
     return problem.geometry.taps > 1 and sum(cost.halo_over_cudnn(one, ()) for one in passes) < len(passes)
 
 
+def _run_arranged(pass_: Pass, run: Runner, *operands: Array) -> list[Array]:
+    outs = run(*pass_.for_kernels(*operands))
+    return [out.reshape(result.shape) for out, result in zip(outs, pass_.results(*operands))]
+
+
 def decide(pass_: Pass, platform: str, *operands: Any) -> Decision:
     if reason := _why_not_native(pass_, platform):
         return Decision(pass_.cpu_twin if platform == "cpu" else pass_.twin, reason)
@@ -89,11 +95,13 @@ def decide(pass_: Pass, platform: str, *operands: Any) -> Decision:
         return Decision(pass_.twin, "a shape is symbolic")
     if any(0 in array.shape for array in (*operands, *pass_.results(*operands))):
         return Decision(pass_.twin, "an array is empty")
-    problem = sized(pass_, operands)
+    types = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands]
+    problem = sized(pass_, jax.eval_shape(pass_.for_kernels, *types))
     plan, reason = choice.choose(problem)
     if plan == Plan("xla"):
         apart = functools.partial(
             pass_.apart, lambda part, *arrays: decide(part, platform, *arrays).run(*arrays)
         )
         return Decision(apart, reason)
-    return Decision(plan.runner(problem), reason, BACKENDS[plan.backend].route, str(plan), plan.workspace)
+    run = functools.partial(_run_arranged, pass_, plan.runner(problem))
+    return Decision(run, reason, BACKENDS[plan.backend].route, str(plan), plan.workspace)

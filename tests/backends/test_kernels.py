@@ -9,12 +9,14 @@ import pytest
 from support.machine import H100
 from support.passes import examples
 from support.planning import make_problem
-from support.programs import call_names
+from support.programs import call_names, random
 
 from jax_cudnn_conv._backends import cuda, hardware, native
 from jax_cudnn_conv._backends.table import BACKENDS
+from jax_cudnn_conv._base.options import Options
 from jax_cudnn_conv._passes.activations import NAMES, Activation
 from jax_cudnn_conv._passes.conv import Epilogue
+from jax_cudnn_conv._passes.gram_backward import GramBackward
 from jax_cudnn_conv._passes.whole_norm import WholeBackward, WholeForward, WholeInference
 
 KERNELS, LIMIT = BACKENDS["cuda"], 2**30
@@ -43,6 +45,17 @@ def test_the_examples_reach_every_kernel_and_its_handler(h100):
     for (name, configuration), example in reached.items():
         assert call_names(lowered(KERNELS, *example, configuration)) == [name]
         assert f"jcc_{name}" in native.extension().handlers()
+
+
+@pytest.mark.parametrize("ins, width, folded", [(8, 16, 64), (24, 6, 48), (16, 7, 16), (64, 4, 64)])
+def test_narrow_pixels_fill_a_tile_of_the_gram_kernel(ins, width, folded):
+    pass_ = GramBackward(options=Options())
+    operands = random(2, width, 40), random(2, width, ins), random(40 + 2 * ins, ins), random(ins)
+    arranged = pass_.for_kernels(*operands)
+    assert arranged[1].shape[-1] == folded
+    with jax.default_matmul_precision("highest"):
+        (got,), (want,) = pass_.twin(*arranged), pass_.twin(*operands)
+    np.testing.assert_allclose(got.reshape(want.shape), want, atol=1e-4)
 
 
 def test_both_sides_know_the_same_activations():

@@ -79,6 +79,7 @@ OPERATIONS = {
         lambda x, w, s, b: plain_batch_norm(lax_conv(x, w, groups=8), s, b),
         (X, W[:, :, :1], SCALE, BIAS),
     ),
+    "batch norm": (jcc.batch_norm, plain_batch_norm, (X, SCALE, BIAS)),
     "group norm": (partial(jcc.group_norm, groups=4), plain_group_norm, (X, SCALE, BIAS)),
     "max pool": (
         lambda x: jcc.max_pool(x, 3, strides=2, padding="SAME"),
@@ -147,6 +148,26 @@ def test_split_channels_and_kernels_gather_no_more_than_plain_jax(name, specs):
         compiled_on("auto", with_gradients(plain), args, specs)[0]
     )
     assert_trees_close(results, expected_step(name))
+
+
+@pytest.mark.parametrize("name", ["batch norm", "group norm", "max pool", "average pool"])
+def test_explicit_axes_keep_a_norms_or_a_pools_channels_split(name):
+    ours, _, args = OPERATIONS[name]
+    compiled, results = compiled_on("explicit", with_gradients(ours), args, [CHANNELS])
+    assert gathered_bytes(compiled) <= 5 * SCALE.nbytes  # Statistics, and the parameters' gradients.
+    assert_trees_close(results, expected_step(name))
+
+
+@pytest.mark.parametrize("finish", [lambda conv: conv, lambda conv: lambda *a: jcc.batch_norm(conv(*a))[0]])
+def test_depthwise_channels_need_not_divide_evenly(finish):
+    def step(conv):
+        return with_gradients(lambda x, w: finish(conv)(lax.with_sharding_constraint(x, CHANNELS), w)[..., 1])
+
+    args, plain = (X[..., :6], W[:, :, :1, :6]), partial(lax_conv, groups=6)
+    compiled, results = compiled_on("auto", step(partial(jcc.conv, padding=1, groups=6)), args, [P("data")])
+    of_plain, expected = compiled_on("auto", step(plain), args, [P("data")])
+    assert gathered_bytes(compiled) <= gathered_bytes(of_plain)
+    assert_trees_close(results, expected)
 
 
 def test_uneven_shards_gather_no_more_than_plain_jax(shards_run):  # noqa: F811
@@ -222,12 +243,13 @@ def test_forward_mode_and_second_order_on_explicit_axes(name):
     )
 
 
+@pytest.mark.parametrize("spec", [TILES, P("data", None, "model")])
 @pytest.mark.parametrize("style", ["auto", "explicit"])
-def test_the_gram_strategy_keeps_an_image_split(style, monkeypatch):
+def test_the_gram_strategy_keeps_an_image_split(style, spec, monkeypatch):
     monkeypatch.setattr(gram, "pays_off", lambda *_: True)
     args = X.astype(jnp.bfloat16), random(1, 1, 8, 16), 1 + random(16) / 8, random(16)
     step = with_gradients(jcc.conv_batch_norm)
-    compiled, results = compiled_on(style, step, args, [TILES])
+    compiled, results = compiled_on(style, step, args, [spec])
     assert gathered_bytes(compiled) == 0
     for got, want in zip(jax.tree.leaves(results), jax.tree.leaves(on_cpu(step, *args))):
         np.testing.assert_allclose(

@@ -22,6 +22,7 @@ from . import (
     pooling,
     prologue,
     recompute,
+    split_channels,
     upsampling,
 )
 
@@ -55,6 +56,8 @@ def _evenly_split(chain: Chain, operands: Operands) -> Operands:
 
 
 def run_chain(chain: Chain, operands: Operands) -> Outcome:
+    if split_channels.takes(chain, operands):
+        return split_channels.run(chain, operands)
     operands = _evenly_split(chain, operands)
     strategy = next(strategy for strategy in _STRATEGIES if strategy.takes(chain, operands))
     with labels.fused(chain.describe(operands), strategy.__name__.rpartition(".")[2].replace("_", " ")):

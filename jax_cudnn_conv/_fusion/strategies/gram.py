@@ -11,7 +11,6 @@ import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from ..._passes.activations import IDENTITY, Activation
@@ -21,14 +20,13 @@ from ..._passes.geometry import Axis, Geometry
 from ..._passes.gram_backward import GramBackward
 from ..._passes.norm import Statistics, stack_rows
 from ..._primitive.primitive import run_pass
-from ..._primitive.sharding import align_images, parts_along, reshape_alike
+from ..._primitive.sharding import align_images
 from ..activation_backward import through_activation_and_bias
 from ..chain import Chain, Operands, Outcome, RunChain
 from ..differentiation import with_backward
 from ..norms import Coefficients
 
 _TF32_BITS, _BFLOAT16_BITS = 10, 7
-_TILE_CHANNELS = 64
 _LARGE_MEAN = 4  # In deviations.
 
 
@@ -103,24 +101,6 @@ def _normalised(
     return run_pass(pass_, x, kernel, gain, shift - center * gain, residual)[0]
 
 
-def _input_gradient(chain: Chain, g: Array, x: Array, matrices: list[Array], shift: Array) -> Array:
-    """Narrow pixels go side by side, with block-diagonal matrices, until they fill a tile."""
-    *outer, width, channels = x.shape
-    own_width = width // parts_along(x, -2)
-    count = math.gcd(own_width, 2 ** (max(1, _TILE_CHANNELS // channels).bit_length() - 1))
-    matrix = jnp.concatenate([_block_diagonal(part, count) for part in matrices]).astype(x.dtype)
-    g, folded = (reshape_alike(image, (*outer, width // count, count * image.shape[-1])) for image in (g, x))
-    (dx,) = run_pass(GramBackward(options=chain.options), g, folded, matrix, jnp.tile(shift, count))
-    return reshape_alike(dx, x.shape)
-
-
-def _block_diagonal(matrix: Array, count: int) -> Array:
-    if count == 1:
-        return matrix
-    blocks = jnp.where(np.eye(count, dtype=bool)[:, None, :, None], matrix[None, :, None, :], 0)
-    return blocks.reshape(count * len(matrix), -1)
-
-
 class _Kept(NamedTuple):
     x: Array
     w: Array  # The kernel as a float32 matrix.
@@ -179,6 +159,7 @@ def _backward(chain: Chain, conv: ConvPass, has_residual: bool, kept: _Kept, cot
     rounded = jnp.where(gain[None] == 0, w, gained / jnp.where(gain == 0, 1, gain)[None])
     through_variance = _times_kernel(conv, rounded * slope[None], w.T).T
     shift = (rounded * offset[None]).sum(1) - (x_mean[:, None] * through_variance).sum(0)
-    dx = _input_gradient(chain, g, x, [gained.T, *_in_two_terms(through_variance, _BFLOAT16_BITS)], shift)
+    matrix = jnp.concatenate([gained.T, *_in_two_terms(through_variance, _BFLOAT16_BITS)]).astype(x.dtype)
+    (dx,) = run_pass(GramBackward(options=chain.options), g, x, matrix, shift)
     dkernel = dw.reshape(*conv.geometry.kernel_size, *dw.shape).astype(x.dtype)
     return Operands([dx], dkernel, norm=dnorm, residual=g if has_residual else None)
