@@ -1,5 +1,6 @@
 """Runs a pass on each device's shards. Left alone, XLA gathers a custom call's operands onto every device."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -153,6 +154,9 @@ def partitioned(
     # custom_partitioning fails to compile under a mesh with explicit axes, even inside `auto_axes`.
     if mesh.explicit_axes or (mesh.auto_axes and program_mesh is not None and program_mesh.explicit_axes):
         return under_explicit_axes(pass_, run, *operands)
-    if mesh.manual_axes:  # Inside the caller's shard_map: already one shard.
-        return run(pass_, *operands)
-    return _under_automatic_axes(pass_, run, fingerprint, *operands)
+    if not mesh.manual_axes:
+        return _under_automatic_axes(pass_, run, fingerprint, *operands)
+    # Inside the caller's shard_map. XLA would gather a native call's operands along any axes that are left.
+    if parts_of(mesh, mesh.auto_axes) > 1 and not pass_.options.implementation:
+        pass_ = dataclasses.replace(pass_, options=dataclasses.replace(pass_.options, implementation="xla"))
+    return run(pass_, *operands)

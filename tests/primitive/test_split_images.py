@@ -191,6 +191,17 @@ def test_explicit_axes_of_one_device(name, spec):
         assert call_names(cuda_text(with_gradients(ours), *placed))
 
 
+@pytest.mark.parametrize(
+    ("axes", "calls"), [({"data"}, []), ({"data", "model"}, ["norm_apply", "norm_statistics"])]
+)
+def test_automatic_axes_left_inside_a_shard_map_are_xlas(axes, calls):
+    mesh = make_mesh("auto", data=2, model=4)
+    normalise = jax.shard_map(
+        lambda x: jcc.batch_norm(x)[0], mesh=mesh, in_specs=P("data"), out_specs=P("data"), axis_names=axes
+    )
+    assert call_names(cuda_text(normalise, *place(mesh, [X], [ROWS]))) == calls
+
+
 def test_explicit_axes_gather_what_they_cannot_divide():
     step = with_gradients(partial(jcc.conv_batch_norm, activation="elu"))
     args = X, W, SCALE, BIAS
