@@ -125,6 +125,7 @@ __device__ void Supply(const Params& p, const Job& job, Ring& ring, int tiles) {
   }
   if (!sums_dy) return;
   ring.used[last.index].Wait(last.use);
+  SyncWarpgroup(kAddingGroups);  // The wait implies this, but only by way of the other warpgroups.
   WriteDySums(p, job, sums);
 }
 
@@ -216,8 +217,12 @@ cudaError_t Launch(cudaStream_t stream, const Params& p) {
   if constexpr (kColumns > 32) {
     if (s.columns < kColumns) return Launch<T, kColumns - 32>(stream, p);
   }
-  return LaunchWithShared(HaloFilterKernel<T, kColumns>, dim3(s.jobs, s.blocks), kHaloThreads,
-                          s.stages * s.StageBytes() + s.overhang, kHaloSharedBytes, stream, p);
+  // The taps of an operand overlap, but compute-sanitizer wants room for them as if they did not.
+  constexpr int kOperandBytes = std::max(kColumns, kProductRows) * kTermsPerProduct * sizeof(T);
+  const int bytes =
+      std::min(kHaloSharedBytes, s.stages * s.StageBytes() + std::max(s.overhang, kOperandBytes));
+  return LaunchWithShared(HaloFilterKernel<T, kColumns>, dim3(s.jobs, s.blocks), kHaloThreads, bytes,
+                          kHaloSharedBytes, stream, p);
 }
 
 }  // namespace
