@@ -19,6 +19,7 @@ LABELS = {
     "layers": "our layers with `activation=`",
     "rewritten": "`ConvBatchNorm`",
     "inplace": "in place",
+    "heuristic": '`search="heuristic"`',
     "step": "`accelerate(step)`",
     "xla": "XLA",
     "torch": "PyTorch",
