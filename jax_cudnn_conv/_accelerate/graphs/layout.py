@@ -113,7 +113,9 @@ class Layout:
         digits = [digit for digit in self.digits if shape[digit.dimension] > 1]
         array = array.reshape([digit.size if digit in varying else 1 for digit in digits])
         array = jnp.broadcast_to(array, [digit.size for digit in digits])
-        return _reordered(array, digits, sorted(digits, key=_place)).reshape(shape)
+        array = _reordered(array, digits, sorted(digits, key=_place))
+        # Under explicit axes, JAX 0.10 cannot merge axes and add others in one reshape.
+        return array.reshape([size for size in shape if size != 1]).reshape(shape)
 
     def from_image(self, image: Array) -> Array:
         ordered = sorted(self.digits, key=_place)
