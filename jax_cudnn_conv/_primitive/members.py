@@ -8,12 +8,37 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import batching
 
-from .._passes.base import Axes, Pass, RunPass
+from .._passes.base import Axes, Pass, Result, RunPass
+from .sharding import parts_of
 
 
-def _merged(stack: Array, axis: int) -> Array:
-    """The members inside the batch. The batch stays major, and so stays sharded."""
-    return lax.collapse(jnp.moveaxis(stack, 0, axis + 1), axis, axis + 2)
+def _as_samples(
+    run: RunPass,
+    pass_: Pass,
+    operands: Sequence[Array],
+    stacks: Sequence[Array],
+    results: Sequence[Result],
+    batch_is_major: bool,
+) -> tuple[list[Array], list[int]]:
+    """The members join the batch. Whichever of the two is major stays sharded."""
+    merged = (
+        operand
+        if axes.batch is None
+        else lax.collapse(jnp.moveaxis(stack, 0, axes.batch + batch_is_major), axes.batch, axes.batch + 2)
+        for operand, stack, axes in zip(operands, stacks, pass_.operands().values())
+    )
+    dims = [result.axes.batch + batch_is_major for result in results if result.axes.batch is not None]
+    outs = [
+        out.reshape(*result.shape[:dim], len(stacks[0]), *result.shape[dim:])
+        for result, dim, out in zip(results, dims, run(pass_, *merged))
+    ]
+    return outs, dims
+
+
+def _may_hide_a_sharding(stack: Array) -> bool:
+    """XLA may split the members or their batch, and only one of the two can stay split in a merged axis."""
+    mesh = jax.typeof(stack).sharding.mesh
+    return min(stack.shape[:2]) > 1 and parts_of(mesh, mesh.auto_axes) > 1
 
 
 def run_as_one(
@@ -27,18 +52,13 @@ def run_as_one(
     if size == 0:
         return [jnp.zeros_like(stacks[0], r.dtype, (0, *r.shape)) for r in results], [0] * len(results)
 
-    batches = [result.axes.batch for result in results if result.axes.batch is not None]
-    shares = all(dim is None for axes, dim in zip(axes_of, dims) if axes.batch is None)
-    if shares and len(batches) == len(results):
-        merged = (
-            operand if axes.batch is None else _merged(stack, axes.batch)
-            for operand, stack, axes in zip(operands, stacks, axes_of)
-        )
-        outs = [
-            out.reshape(*result.shape[: axis + 1], size, *result.shape[axis + 1 :])
-            for result, axis, out in zip(results, batches, run(pass_, *merged))
-        ]
-        return outs, [axis + 1 for axis in batches]
+    shared = [(stack, dim) for stack, axes, dim in zip(stacks, axes_of, dims) if axes.batch is None]
+    if all(dim is None for _, dim in shared) and all(result.axes.batch is not None for result in results):
+        if not _may_hide_a_sharding(stacks[0]):
+            return _as_samples(run, pass_, operands, stacks, results, batch_is_major=True)
+        # Channels keep both shardings, but copy a kernel for each member. A heavy one gets lax's order.
+        if sum(stack.size for stack, _ in shared) > stacks[0].size:
+            return _as_samples(run, pass_, operands, stacks, results, batch_is_major=False)
 
     channels = stacks[0].shape[-1]
     stacks = [

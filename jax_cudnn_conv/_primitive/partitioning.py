@@ -72,9 +72,8 @@ class _Whole(NamedTuple):
             return (0, name) if _is_of_pixels(name) else (1, name not in alike, name not in kept, name)
 
         def allows(name: str, axes: Sequence[str]) -> bool:
-            return self.pass_.may_split(
-                name, {size for of, size in sizes if of == name}, parts_of(mesh, axes)
-            )
+            own_sizes = {size for of, size in sizes if of == name}
+            return self.pass_.may_split(name, own_sizes, parts_of(mesh, axes))
 
         return find_splits(list(zip(named, specs)), sorted(_names(named) - empty, key=precedence), allows)
 

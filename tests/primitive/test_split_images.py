@@ -170,6 +170,27 @@ def test_depthwise_channels_need_not_divide_evenly(finish):
     assert_trees_close(results, expected)
 
 
+@pytest.mark.parametrize("spec", [P("model"), P(None, "data"), P("model", "data")])
+@pytest.mark.parametrize("name", ["conv", "group norm", "max pool"])
+def test_a_vmap_of_batches_gathers_along_neither_axis(name, spec):
+    ours, plain, (x, *rest) = OPERATIONS[name]
+    args, axes = (random(4, *x.shape), *rest), (0, *[None] * len(rest))
+    compiled, results = compiled_on("auto", with_gradients(jax.vmap(ours, axes)), args, [spec])
+    assert gathered_bytes(compiled) == 0
+    assert_trees_close(results, on_cpu(with_gradients(jax.vmap(plain, axes)), *args))
+
+
+@pytest.mark.parametrize("spec", [P("model"), P(None, "data")])
+def test_a_vmap_of_batches_copies_no_heavy_kernel(spec, shards_run):  # noqa: F811
+    args, ours = (random(4, 2, 2, 2, 8), W), partial(jcc.conv, padding=1)
+    (compiled, y), (of_plain, expected) = (
+        compiled_on("auto", jax.vmap(conv, (0, None)), args, [spec]) for conv in (ours, lax_conv)
+    )
+    assert {shape[-1] for shape in shards_run} == {8}
+    assert gathered_bytes(compiled) <= gathered_bytes(of_plain)
+    assert_trees_close(y, expected)
+
+
 def test_uneven_shards_gather_no_more_than_plain_jax(shards_run):  # noqa: F811
     def step(conv):
         return with_gradients(lambda x, w: conv(conv(x, w), w).sum((1, 2)))
