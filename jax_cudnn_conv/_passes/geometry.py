@@ -7,10 +7,16 @@ from typing import NamedTuple
 
 Shape = tuple[int, ...]
 Padding = tuple[tuple[int, int], ...]
+FULL_TILE = 64  # Fewer channels than this leave part of a tensor-core tile idle.
 
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def pixels_per_tile(width: int, channels: int) -> int:
+    """How many pixels of a row can lie side by side in one tile: a power of two that divides the width."""
+    return math.gcd(width, 2 ** (max(1, FULL_TILE // channels).bit_length() - 1))
 
 
 class Axis(NamedTuple):

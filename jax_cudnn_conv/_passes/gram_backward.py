@@ -1,7 +1,6 @@
 """The pass that ends the Gram strategy's way back."""
 
 import dataclasses
-import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,8 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from .base import Axes, Pass, Result, spread
-
-_TILE_CHANNELS = 64
+from .geometry import pixels_per_tile
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,7 +34,7 @@ class GramBackward(Pass):
         """Narrow pixels go side by side, with block-diagonal matrices, until they fill a tile."""
         g, x, matrix, shift = operands
         *outer, width, channels = x.shape
-        count = math.gcd(width, 2 ** (max(1, _TILE_CHANNELS // channels).bit_length() - 1))
+        count = pixels_per_tile(width, channels)
         if count == 1 or self.groups > 1:
             return list(operands)
         parts = jnp.split(matrix, [g.shape[-1], g.shape[-1] + channels])

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from .._backends.cudnn.matmul import is_product
 from .._passes.base import is_half
 from .._passes.conv import ROLES
+from .._passes.geometry import FULL_TILE
 from .._passes.problem import Problem
 from .._rewrites.channels import RepeatChannels
 from .._rewrites.space import AsFprop
@@ -171,7 +172,7 @@ class ConvCandidates(Candidates):
         """Elsewhere the rules' first choice is within a few per cent of the best."""
         problem = self.problem
         seconds, epilogue = min(estimates.values()), problem.pass_.epilogue
-        narrow = min(problem.group_channels) < cost.FULL_TILE
+        narrow = min(problem.group_channels) < FULL_TILE
         if epilogue.moments or problem.pass_.wide:
             return False
         if forms.kernel_outweighs(problem, min(problem.group_channels)):
@@ -261,7 +262,7 @@ class ConvCandidates(Candidates):
             plan.fused for plan in self._halo_plans()
         ):
             return self.precompiled(plans)[:_FAVOURITES]
-        is_narrow = min(problem.group_channels) < cost.FULL_TILE
+        is_narrow = min(problem.group_channels) < FULL_TILE
         is_long = cost.estimate(problem) >= _LEAST_FUSED_SECONDS / (4 if is_narrow else 1)
         return plans[: _FAVOURITES if is_long else 1] + self.precompiled(plans)[:_FAVOURITES]
 

@@ -5,6 +5,7 @@ import math
 from .._backends import cuda
 from .._base.errors import UnsupportedError
 from .._passes.conv import ROLES
+from .._passes.geometry import FULL_TILE
 from .._passes.problem import Problem, SizedPass
 from .._rewrites.table import Form
 from .plan import Plan
@@ -14,7 +15,6 @@ _BYTES_PER_SECOND = 2.7e12
 _FLOPS_BY_ITEMSIZE = {2: 5e14, 4: 2e14, 8: 3e13}
 _BEST_OVER_TYPICAL = 1.4  # The rate of arithmetic in a large, regular problem.
 _LAUNCH_SECONDS = 3e-6
-FULL_TILE = 64  # Fewer channels than this leave part of a tensor-core tile idle.
 _UNALIGNED_SLOWDOWN = 3
 _CYCLES_PER_SECOND = 1.65e9
 _HALO_START_SECONDS = 7e-6  # To load the kernel's weights, or to merge the sums of its gradient.

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator
 
 from .._backends.cudnn.errata import has_lopsided_wgrad
 from .._backends.cudnn.matmul import is_product
-from .._passes.geometry import ceil_div
+from .._passes.geometry import FULL_TILE, ceil_div, pixels_per_tile
 from .._passes.problem import Problem
 from .._rewrites.channels import MergeGroups, PadChannels, WidenGroups
 from .._rewrites.pixel_blocks import PixelBlocks
 from .._rewrites.space import AsColumn, AsFprop, ExplicitPadding, PhasesToBatch
 from .._rewrites.table import Form
 from .._rewrites.unfold import Unfold
-from .cost import FULL_TILE, estimate
+from .cost import estimate
 from .plan import Plan
 
 _MOST_FOLDED_PIXELS = 32
@@ -124,8 +124,7 @@ def further(problem: Problem) -> list[Form]:
 def filling_a_tile(problem: Problem) -> list[Form]:
     """For a 1x1 fprop from few channels, the form whose pixels lie side by side until they fill a tile."""
     geometry = problem.geometry
-    most = 2 ** (max(1, FULL_TILE // problem.channels_in).bit_length() - 1)
-    block = (*[1] * (geometry.rank - 1), math.gcd(geometry.input_size[-1], most))
+    block = (*[1] * (geometry.rank - 1), pixels_per_tile(geometry.input_size[-1], problem.channels_in))
     applies = problem.op == "fprop" and is_product(problem.bare()) and not problem.pass_.epilogue.moments
     return [(PixelBlocks(block, block),)] if applies and block[-1] > 1 else []
 
