@@ -27,6 +27,12 @@ struct Moments {
   static constexpr int kFields = 3;
   A fields[3];
 
+  // From the sums of deviations from `origin`, and of their squares.
+  static __device__ Moments Around(A origin, A count, A sum, A squares) {
+    const A weight = 1 / max(count, A{1}), drift = sum * weight, variance = squares * weight - drift * drift;
+    return {{count, origin + drift, variance < 0 ? A{0} : variance}};
+  }
+
   __device__ void Merge(const Moments& other) {
     const A count = fields[0] + other.fields[0];
     const A theirs = other.fields[0] / max(count, A{1}), ours = 1 - theirs;
@@ -136,12 +142,8 @@ struct RunningMoments {
   }
 
   __device__ void Finish(Moments<A> (&moments)[V]) const {
-    const A weight = 1 / max(count, A{1});
 #pragma unroll
-    for (int v = 0; v < V; ++v) {
-      const A drift = sum[v] * weight, variance = squares[v] * weight - drift * drift;
-      moments[v] = {{count, origin[v] + drift, variance < 0 ? A{0} : variance}};
-    }
+    for (int v = 0; v < V; ++v) moments[v] = Moments<A>::Around(origin[v], count, sum[v], squares[v]);
   }
 
   // Every thread must call it.

@@ -173,7 +173,6 @@ __global__ void __launch_bounds__(kHaloThreads, 1) HaloDataKernel(const __grid_c
       sums[i] = i < kKept ? sums[(i + kLayer) % (kKept + kLayer)] + 0.0f : 0;
   }
   if (group < partner) AwaitSignal(group);
-  __syncthreads();  // All turns are over before the epilogue's own barriers.
   epilogue.End(slice);
 }
 

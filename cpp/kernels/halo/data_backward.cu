@@ -71,7 +71,9 @@ class WithNormSums {
     });
   }
 
-  __device__ void End(const Slice& slice) { WriteSlicePart(SumOverBlock<S>(sums_), slice, args_.workspace); }
+  __device__ void End(const Slice& slice) {
+    WriteSlicePart<S>(slice, args_.workspace, [&](int span, int k) { return SumOverWarp(sums_[span][k]); });
+  }
 
  private:
   static __device__ SliceValues<S>& Vector(int row) {

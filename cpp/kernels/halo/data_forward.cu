@@ -62,27 +62,16 @@ class WithMoments : public Pointwise<S> {
       running_[span].Add(this->pieces_[span], share.is_real[1] ? 3 : 1);
   }
 
-  // All threads move their sums to the origin of the block's first pixel, and can then simply be added.
+  // A warp's threads move their sums to the origin of its first pixel, and can then simply be added.
   __device__ void End(const Slice& slice) {
-    __shared__ SliceValues<S> origin;
-    Sums<float, 3> sums[S::kSpans][S::kLength];
-#pragma unroll
-    for (int i = 0; i < S::kSpans * S::kLength; ++i) {
-      const int span = i / S::kLength, k = i % S::kLength;
-      if (threadIdx.x < 4) origin.values[S::Channel(span) + k] = running_[span].origin[k];
-    }
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < S::kSpans * S::kLength; ++i) {
-      const int span = i / S::kLength, k = i % S::kLength;
+    WriteSlicePart<S>(slice, this->args_.workspace, [&](int span, int k) {
       const auto& own = running_[span];
-      const float step = own.origin[k] - origin.Of(span, k), moved = own.sum[k] + own.count * step;
-      sums[span][k] = {{own.count, moved, own.squares[k] + step * (own.sum[k] + moved)}};
-    }
-    const auto [count, sum, squares] = SumOverBlock<S>(sums).fields;
-    const float drift = sum / count, variance = squares / count - drift * drift;
-    const float mean = origin.values[threadIdx.x % S::kWidth] + drift;
-    WriteSlicePart(Moments<float>{{count, mean, variance < 0 ? 0 : variance}}, slice, this->args_.workspace);
+      const float origin = __shfl_sync(~0u, own.origin[k], threadIdx.x % 4), step = own.origin[k] - origin;
+      const float moved = own.sum[k] + own.count * step;
+      const auto [count, sum, squares] =
+          SumOverWarp<3>({{own.count, moved, own.squares[k] + step * (own.sum[k] + moved)}}).fields;
+      return Moments<float>::Around(origin, count, sum, squares);
+    });
   }
 
  private:

@@ -103,40 +103,42 @@ struct alignas(16) SliceValues {
   }
 };
 
-// Adds up N fields of every thread's channels. Thread c then gets channel c's. Every thread must call it.
-template <typename S, int N>
-__device__ Sums<float, N> SumOverBlock(Sums<float, N> (&sums)[S::kSpans][S::kLength]) {
-  constexpr int kWarps = kHaloThreads / 32;
-  auto* of_warps = reinterpret_cast<Sums<float, N>(*)[S::kWidth]>(AlignedSharedMemory());
+// Over the threads of a warp that have the same channels. The first of them gets the total.
+template <int N>
+__device__ Sums<float, N> SumOverWarp(Sums<float, N> sums) {
+#pragma unroll
+  for (float& field : sums.fields) {
+#pragma unroll
+    for (int lanes = 16; lanes >= 4; lanes /= 2) field += __shfl_down_sync(~0u, field, lanes);
+  }
+  return sums;
+}
+
+constexpr int kHaloWarps = kHaloThreads / 32, kSummingBytes = kHaloWarps * 64 * sizeof(Moments<float>);
+
+// Merges the states that of_warp(span, k) gives, and writes them as part blockIdx.x. Every thread must call
+// it.
+template <typename S, typename OfWarp>
+__device__ __forceinline__ void WriteSlicePart(const Slice& slice, void* workspace, OfWarp of_warp) {
+  using State = decltype(of_warp(0, 0));
+  auto* states = reinterpret_cast<State(*)[S::kWidth]>(AlignedSharedMemory());
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < S::kSpans * S::kLength; ++i) {
-    Sums<float, N> sum = sums[i / S::kLength][i % S::kLength];
-#pragma unroll
-    for (float& field : sum.fields) {
-#pragma unroll
-      for (int lanes = 16; lanes >= 4; lanes /= 2) field += __shfl_down_sync(~0u, field, lanes);
-    }
-    if (threadIdx.x % 32 < 4) of_warps[threadIdx.x / 32][S::Channel(i / S::kLength) + i % S::kLength] = sum;
+    const int span = i / S::kLength, k = i % S::kLength;
+    const State state = of_warp(span, k);
+    if (threadIdx.x % 32 < 4) states[threadIdx.x / 32][S::Channel(span) + k] = state;
   }
   __syncthreads();
-  Sums<float, N> total{};
-#pragma unroll
-  for (int warp = 0; warp < kWarps; ++warp) total.Merge(of_warps[warp][threadIdx.x % S::kWidth]);
-  return total;
-}
-
-constexpr int kSummingBytes = kHaloThreads / 32 * 64 * sizeof(Moments<float>);
-
-// Writes thread c's state for channel c, as part blockIdx.x.
-template <typename State>
-__device__ void WriteSlicePart(const State& state, const Slice& slice, void* workspace) {
   if (threadIdx.x >= slice.count) return;
+  State total{};
+#pragma unroll
+  for (int warp = 0; warp < kHaloWarps; ++warp) total.Merge(states[warp][threadIdx.x]);
 #pragma unroll
   for (int field = 0; field < State::kFields; ++field) {
     const int64_t line = (field * gridDim.x + blockIdx.x) * gridDim.z + blockIdx.z;
     static_cast<float*>(workspace)[line * slice.image_channels + slice.in_image + threadIdx.x] =
-        state.fields[field];
+        total.fields[field];
   }
 }
 
