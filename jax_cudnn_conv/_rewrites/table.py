@@ -1,5 +1,6 @@
 """Every rewrite, by its name in the tuning cache."""
 
+from .bands import Bands
 from .base import Rewrite
 from .channels import MergeGroups, PadChannels, RepeatChannels, WidenGroups
 from .pixel_blocks import PixelBlocks
@@ -13,6 +14,7 @@ REWRITES: dict[str, type[Rewrite]] = {
     for rewrite in (
         AsColumn,
         AsFprop,
+        Bands,
         ExplicitPadding,
         MergeGroups,
         PadChannels,

@@ -36,6 +36,7 @@ _NOISE_SECONDS = 1e-5
 _HALO_FORMS, _WORTH_TIMING_HALO = 2, 2.5  # The second is a multiple of cuDNN's expected time.
 _MOST_HALO_CHANNELS = 128  # On the narrower side. Twice that with dilation, which cuDNN is poor at.
 _LEAST_PIXELS_FOR_OWN_MOMENTS = 2048  # For each sample, since its blocks load the kernel anew.
+_LEAST_BANDED_FLOPS = 1e9  # Our depthwise kernels do as many in the time of the form's launches.
 _DEAR_SECONDS = 2e-4  # Losing so much in every step is a reason too, however long the pass.
 
 
@@ -181,12 +182,25 @@ class ConvCandidates(Candidates):
             return False
         return narrow or seconds < _MOST_PRODUCT_SECONDS or not (is_product(problem) and problem.is_aligned)
 
+    def _is_worth_banding(self) -> bool:
+        return self.problem.flops >= _LEAST_BANDED_FLOPS and bool(forms.banded(self.problem))
+
+    def _depthwise_heats(self) -> list[Heat]:
+        heats = self.one_by_one(self.depthwise_kernels())
+        for form in forms.banded(self.problem) if heats else []:
+            heats += self.one_by_one(self.configured(self._bare("cuda", form)))
+            heats.append(self._heat(self._bare("cudnn", form), self._plausible))
+        return heats
+
     def stages(self) -> list[Stage]:
-        estimates = {form: cost.estimate(self.problem, form) for form in self.ranked}
-        if self.forced == "cuda" or min(estimates.values(), default=math.inf) >= _MOST_SECONDS:
+        if self.forced == "cuda":
             return []
-        is_depthwise = any(not plan.form for plan in self.depthwise_kernels())
-        if not self.exhaustive and (is_depthwise or not self._heuristic_misses(estimates)):
+        if not self.exhaustive and any(not plan.form for plan in self.depthwise_kernels()):
+            return [Stage(0, self._depthwise_heats)] if self._is_worth_banding() else []
+        estimates = {form: cost.estimate(self.problem, form) for form in self.ranked}
+        if min(estimates.values(), default=math.inf) >= _MOST_SECONDS:
+            return []
+        if not (self.exhaustive or self._heuristic_misses(estimates)):
             return []
         if self.problem.pass_.epilogue:  # It competes with the plan without one, which has had all stages.
             return [Stage(0, self._heats)]
@@ -304,7 +318,12 @@ class ConvCandidates(Candidates):
         taps = Plan("cudnn_taps")
         if self._fits(taps) and forms.kernel_outweighs(problem, problem.channels_out):
             heats.insert(1, self._heat(taps, self.precompiled))
-        likely = self.depthwise_kernels() + self._halo_plans()
+        likely = self._halo_plans()
         others = [plan for plan in self._halo_plans(_WORTH_TIMING_HALO) if plan not in likely]
-        heats = self.one_by_one(likely) + heats + self.one_by_one(others + self._product_kernels())
+        heats = (
+            self._depthwise_heats()
+            + self.one_by_one(likely)
+            + heats
+            + self.one_by_one(others + self._product_kernels())
+        )
         return heats + (self._xla() if self.exhaustive else [])

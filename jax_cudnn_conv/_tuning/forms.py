@@ -6,8 +6,10 @@ from collections.abc import Iterable, Iterator
 
 from .._backends.cudnn.errata import has_lopsided_wgrad
 from .._backends.cudnn.matmul import is_product
+from .._passes.base import is_half
 from .._passes.geometry import FULL_TILE, ceil_div, pixels_per_tile
 from .._passes.problem import Problem
+from .._rewrites.bands import Bands
 from .._rewrites.channels import MergeGroups, PadChannels, WidenGroups
 from .._rewrites.pixel_blocks import PixelBlocks
 from .._rewrites.space import AsColumn, AsFprop, ExplicitPadding, PhasesToBatch
@@ -21,6 +23,7 @@ _LEAST_HEAVY_KERNEL_BYTES = 2**18
 _MOST_COPIES_PER_KERNEL = 4
 _MOST_UNFOLDED_PIXELS = 2**20  # For each sample. Their table is a constant in the program.
 _MOST_SMALL_GROUP = 32
+_LEAST_BANDED_TAPS = 81  # With fewer, the transposes take as long as our depthwise kernels.
 
 
 def _pixel_blocks(problem: Problem) -> Iterator[PixelBlocks]:
@@ -138,6 +141,19 @@ def for_halo(problem: Problem, ranked: list[Form]) -> list[Form]:
         for form in dict.fromkeys(forms)
         if Plan("cuda", form, fused=False).problems(problem)[-1].is_aligned
     ]
+
+
+def banded(problem: Problem) -> list[Form]:
+    """For a large depthwise window on an image that is at most a tile wide, the form for tensor cores."""
+    geometry = problem.geometry
+    applies = (
+        problem.group_channels == (1, 1)
+        and is_half(problem.dtype)
+        and geometry.rank > 1
+        and geometry.taps >= _LEAST_BANDED_TAPS
+        and max(geometry.input_size[-1], geometry.output_size[-1]) <= FULL_TILE
+    )
+    return _usable(problem.bare(), [(Bands(),)] if applies else [])
 
 
 def last_resorts(problem: Problem) -> list[Form]:

@@ -2,13 +2,18 @@
 
 import itertools
 
+import jax
+import numpy as np
 import pytest
-from support.planning import make_problem
+from support.planning import make_problem, random_operands
 from support.problems import Conv
+from support.programs import on_cpu
 from support.routes import over_routes
 
 from jax_cudnn_conv._backends.table import BACKENDS
 from jax_cudnn_conv._passes.conv import Epilogue
+from jax_cudnn_conv._rewrites.bands import Bands
+from jax_cudnn_conv._tuning import choice
 
 
 def depthwise(sizes, window, channels, dtype="float32", multiplier=1, **others):
@@ -152,3 +157,29 @@ def test_depthwise(problem):
 @over_routes("depthwise-epilogue", {}, on_gpu=EPILOGUES)
 def test_depthwise_with_bias_residual_and_activation(problem):
     problem.check()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "batch", "timed"), [(31, 32, True), (31, 1024, True), (9, 1, False), (7, 32, False)]
+)
+def test_only_a_large_window_with_much_work_is_timed(kernel, batch, timed):
+    padding = (kernel // 2,) * 2
+    problem = make_problem(
+        "fprop", (32, 32), kernel, padding=padding, channels=(384, 384), groups=384, batch=batch
+    )
+    assert bool(choice.candidates_of(problem).stages()) == timed
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad"])
+@pytest.mark.parametrize("width", [14, 32, 56])
+def test_every_way_to_run_a_large_window_agrees(op, width):
+    problem = make_problem(op, (20, width), 13, padding=(6, 6), channels=(24, 24), groups=24, batch=3)
+    candidates = choice.candidates_of(problem)
+    plans = [candidates.built(plan) for heat in candidates._depthwise_heats() for plan in heat.plans()[:1]]
+    assert any(plan.form == (Bands(),) for plan in filter(None, plans))
+    operands = [v.astype(problem.dtype) for v in random_operands(problem)]
+    (want,) = on_cpu(problem.pass_.cpu_twin, *(v.astype(np.float32) for v in operands))
+    for plan in filter(None, plans):
+        (got,) = jax.jit(plan.runner(problem))(*operands)
+        assert np.abs(np.asarray(got, np.float32) - want).max() <= 2**-7 * np.abs(want).max(), plan

@@ -11,6 +11,7 @@ from support.planning import make_problem, random_operands
 from jax_cudnn_conv._backends.cudnn import taps
 from jax_cudnn_conv._passes.activations import Activation
 from jax_cudnn_conv._passes.conv import Epilogue
+from jax_cudnn_conv._rewrites.bands import Bands
 from jax_cudnn_conv._rewrites.channels import MergeGroups, PadChannels, RepeatChannels
 from jax_cudnn_conv._rewrites.pixel_blocks import PixelBlocks
 from jax_cudnn_conv._rewrites.table import REWRITES
@@ -51,8 +52,8 @@ def sampled_forms(problem):
 def test_the_shapes_reach_every_rewrite():
     problems = (make_problem("dgrad", dtype="float64", **shape) for shape in SHAPES.values())
     reached = {type(rewrite) for problem in problems for form in sampled_forms(problem) for rewrite in form}
-    # Only our depthwise kernels repeat channels. That has a test of its own below.
-    assert reached | {RepeatChannels} == set(REWRITES.values())
+    # These two are for depthwise layers, and have tests of their own below.
+    assert reached | {RepeatChannels, Bands} == set(REWRITES.values())
 
 
 @pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad"])
@@ -72,6 +73,30 @@ def test_patches_and_channel_multiplier(x64, op):
     assert_plans_match(patches, [Plan("xla", (PixelBlocks((2, 2), (1, 1)),))])
     multiplier = make_problem(op, (6,), 3, channels=(3, 6), groups=3, dtype="float64")
     assert_plans_match(multiplier, [Plan("xla", (RepeatChannels(),))])
+
+
+@pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad"])
+@pytest.mark.parametrize(
+    "window",
+    [
+        {"size": (7, 16), "kernel": 9, "padding": (4, 4)},
+        {"size": (11, 19), "kernel": 3, "stride": 2, "dilation": 2, "padding": (-1, 3)},
+        {"size": (4, 3, 5), "kernel": 3, "padding": (0, 2)},
+    ],
+)
+def test_bands(x64, op, window):
+    problem = make_problem(op, channels=(3, 3), groups=3, dtype="float64", **window)
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert_plans_match(problem, [Plan("xla", (Bands(),))])
+
+
+@pytest.mark.parametrize(
+    "size, kernel, offered", [(32, 31, True), (64, 9, True), (65, 9, False), (32, 7, False)]
+)
+def test_only_large_windows_on_narrow_images_get_bands(size, kernel, offered):
+    padding = (kernel // 2,) * 2
+    problem = make_problem("fprop", (size, size), kernel, padding=padding, channels=(8, 8), groups=8)
+    assert bool(forms.banded(problem)) == offered
 
 
 @pytest.mark.parametrize("shape", ["stem", "dilated", "cropped", "wide padding", "patches"])
