@@ -162,15 +162,24 @@ void LaunchDepthwise(DType type, int itemsize, int channels, bool sliding) {
   args.workspace = floats(args.parts * weights);
   Finish((sliding ? SlidingWgrad : StripsWgrad)(0, args));
   if (!sliding || window[0] > 3 * window[1]) return;
-  const NormBehind norm{Allocate(outputs * itemsize),
-                        floats(kVectorRows * channels),
-                        floats(kCorrectionRows * channels),
-                        Between(0, 1) ? floats(2 * args.batch * channels) : nullptr,
-                        x,
-                        Allocate(weights * itemsize)};
+  NormBehind norm{Allocate(outputs * itemsize),
+                  floats(kVectorRows * channels),
+                  floats(kCorrectionRows * channels),
+                  Between(0, 1) ? floats(2 * args.batch * channels) : nullptr,
+                  x,
+                  Allocate(weights * itemsize)};
   args.a = y, args.b = w, args.out = Allocate(inputs * itemsize);
   args.workspace = floats(args.tiling.blocks * weights);
   Finish(SlidingBackward(0, args, norm));
+  if (itemsize != 2) return;
+  const bool normalises = Between(0, 1);
+  args.prologue = {normalises ? floats(kVectorRows * channels) : nullptr, false, {ActivationKind::kSilu}};
+  norm.is_rectified = !normalises && Between(0, 1);
+  norm.sums = floats((normalises ? kNormSums : 1) * channels);
+  args.workspace = floats(args.tiling.blocks * (weights + kNormSums * channels));
+  Finish(SlidingBackward(0, args, norm));
+  args.a = x, args.out = y;
+  Finish(SlidingFprop(0, args));
 }
 
 void LaunchGram() {
@@ -202,6 +211,10 @@ void LaunchProduct() {
   args.activation = RandomActivation();
   args.out = Allocate(2 * rows * columns);
   Finish(HopperProduct(0, args));
+  args.source = Allocate(2 * rows * columns);
+  args.totals = static_cast<float*>(Allocate(4 * columns));
+  args.workspace = static_cast<float*>(Allocate(4 * args.RowTiles() * columns));
+  Finish(HopperProductBackward(0, args));
 }
 
 void LaunchHalo() {

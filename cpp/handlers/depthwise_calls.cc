@@ -55,15 +55,27 @@ void RequireSliding(bool holds) {
   if (!holds) throw Unsupported("the sliding kernels take small square windows and even channels");
 }
 
-template <DepthwiseOp kOp, bool kSliding>
+void TakePrologue(Call& call, const std::string& vectors, DepthwiseArgs& args) {
+  args.prologue.activation = call.GetActivation("prologue_");
+  if (ItemSize(args.type) != 2 || !Slides(args, true) || !IsCommon(args.prologue.activation.kind)) {
+    throw Unsupported(
+        "a depthwise prologue needs a half type, a 3x3 or strided 5x5 window and a common activation");
+  }
+  args.prologue.vectors = call.TakeIfGiven<float>(vectors, DType::kF32, {kVectorRows, args.channels});
+}
+
+template <DepthwiseOp kOp, bool kSliding, bool kHasPrologue = false>
 Launcher Data(Call& call) {
   constexpr bool kForward = kOp == DepthwiseOp::kFprop;
   DepthwiseArgs args{};
   const Shapes shapes = ReadSizes(call, kOp, args);
   const Shape& result = kForward ? shapes.y : shapes.x;
   const bool with_moments = call.Has("moments");
-  if (call.Flag("per_sample")) throw Unsupported("our depthwise kernels give no moments for each sample");
+  if (call.Flag("per_sample") || (with_moments && call.Find("moments").shape.size() == 3)) {
+    throw Unsupported("our depthwise kernels take no norm for each sample");
+  }
   if (kSliding) RequireSliding(Slides(args, false) && !call.Has("residual") && (kForward || !with_moments));
+  if (kHasPrologue) TakePrologue(call, "vectors", args);
   (kSliding ? DivideSliding : DivideStrips)(args, kOp, with_moments, call.Cores());
   args.a = call.Take(kForward ? "x" : "y", args.type, kForward ? shapes.x : shapes.y);
   args.b = call.Take("w", args.type, shapes.w);
@@ -110,8 +122,15 @@ Launcher NormBackward(Call& call) {
   args.activation = call.GetActivation();
   args.out = call.Take("dx", args.type, shapes.x);
   norm.kernel_gradient = call.Take("dw", args.type, shapes.w);
-  args.workspace =
-      static_cast<float*>(call.TakeWorkspace(args.tiling.blocks, Product(shapes.w) * sizeof(float)));
+  int64_t part_size = Product(shapes.w);
+  if (call.Has("sums")) {
+    TakePrologue(call, "prologue_vectors", args);
+    const int rows = call.Has("prologue_vectors") ? kNormSums : 1;
+    norm.sums = call.Take<float>("sums", DType::kF32, {rows, args.channels});
+    norm.is_rectified = call.Flag("is_rectified");
+    part_size += kNormSums * args.channels;
+  }
+  args.workspace = static_cast<float*>(call.TakeWorkspace(args.tiling.blocks, part_size * sizeof(float)));
   return Bound(SlidingBackward, args, norm);
 }
 
@@ -124,6 +143,7 @@ std::vector<Kernel> DepthwiseKernels() {
           {"depthwise_dgrad", "strips", Data<DepthwiseOp::kDgrad, false>},
           {"depthwise_wgrad", "sliding", Filter<true>},
           {"depthwise_wgrad", "strips", Filter<false>},
+          {"prologue_fprop", "sliding", Data<DepthwiseOp::kFprop, true, true>},
           {"depthwise_norm_backward", "", NormBackward}};
 }
 

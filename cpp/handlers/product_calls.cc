@@ -1,4 +1,4 @@
-// The calls of our matrix products: the Gram route's backward pass, and a 1x1 fprop with its epilogue.
+// The calls of our matrix products: the Gram route's backward pass, and 1x1 layers with their epilogues.
 #include "handlers/dense_conv.h"
 #include "kernels/conv/gram_backward.h"
 
@@ -72,14 +72,31 @@ Launcher Pointwise(Call& call) {
   return Bound(HopperProduct, args);
 }
 
+Launcher PointwiseBackward(Call& call) {
+  const DenseConv conv(call);
+  RequirePlainProduct(call);
+  ProductArgs args{static_cast<int>(Product(conv.x) / conv.ins), conv.ins};
+  args.activation = call.GetActivation("prologue_");
+  Require(conv.IsPointwise() && !call.Has("vectors") && IsCommon(args.activation.kind),
+          "our matrix products go back only through a 1x1 window and a common activation");
+  args.sides[0] = {call.Take("y", DType::kBF16, conv.y), conv.outs};
+  args.matrix = call.Take("w", DType::kBF16, conv.w);
+  args.source = call.Take("x", DType::kBF16, conv.x);
+  args.residual = call.TakeIfGiven("residual", DType::kBF16, conv.x);
+  args.out = call.Take("dx", DType::kBF16, conv.x);
+  args.totals = call.Take<float>("sums", DType::kF32, {1, conv.ins});
+  int parts = args.RowTiles();
+  args.workspace = static_cast<float*>(call.TakeWorkspace(parts, conv.ins * sizeof(float)));
+  Require(parts == args.RowTiles(), "our matrix products need a workspace for each tile's sums");
+  return Bound(HopperProductBackward, args);
+}
+
 }  // namespace
 
 std::vector<Kernel> ProductKernels() {
-  return {{"gram_backward", "tile256", GramOnHopper<256>},
-          {"gram_backward", "tile128", GramOnHopper<128>},
-          {"gram_backward", "mma", GramOnAmpere},
-          {"dense_fprop", "tile128", Pointwise<128>},
-          {"dense_fprop", "tile256", Pointwise<256>}};
+  return {{"gram_backward", "tile256", GramOnHopper<256>}, {"gram_backward", "tile128", GramOnHopper<128>},
+          {"gram_backward", "mma", GramOnAmpere},          {"dense_fprop", "tile128", Pointwise<128>},
+          {"dense_fprop", "tile256", Pointwise<256>},      {"summing_dgrad", "", PointwiseBackward}};
 }
 
 }  // namespace jcc

@@ -30,8 +30,24 @@ class Prologue:
 
     norm: Norm | None
     activation: Activation
-    # The chain returns its input as well, for a skip connection, whose gradient dgrad can then add.
+    # The chain returns what it loads as well, for a skip connection, whose gradient dgrad can then add.
     hands_on: bool = False
+    # The convolution of a Gram layer, which moves here whole, since its way back needs dgrad's sums.
+    gram: ConvPass | None = None
+    has_residual: bool = False  # The Gram layer does.
+
+    @property
+    def is_applied(self) -> bool:
+        """Whether the Gram layer applies the activation. Applied twice, these keep value and slope."""
+        return self.gram is not None and self.activation.name in ("relu", "relu6")
+
+    def describe(self) -> list[Any]:
+        return [
+            self.gram and "conv",
+            self.norm and self.norm.name,
+            self.has_residual and "residual",
+            self.activation and self.activation.name,
+        ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,8 +79,7 @@ class Chain:
         links = [
             "concatenation" if len(operands.inputs) > 1 else None,
             "upsampling" if self.upsampling else None,
-            self.prologue and self.prologue.norm and self.prologue.norm.name,
-            self.prologue and self.prologue.activation and self.prologue.activation.name,
+            *(self.prologue.describe() if self.prologue else ()),
             self.conv and ("conv" if self.conv.op == "fprop" else "transposed conv"),
             None if operands.bias is None else "bias",
             self.norm and self.norm.name,
@@ -86,7 +101,7 @@ class Operands(NamedTuple):
     mask: Array | None = None  # False leaves a value out of the moments.
     residual: Array | None = None
     gate: Any = None  # The gate's parameters.
-    prologue: Any = None  # The parameters of the prologue's norm.
+    prologue: Any = None  # Its `Operands`, without inputs.
     measured: Array | None = None  # The input's moments, if an earlier chain has measured them.
 
     @property
@@ -109,7 +124,7 @@ class Outcome(NamedTuple):
     statistics: Any = None  # What the norm reports. It has no gradient.
     measured: Array | None = None  # The moments that the chain measures. They have none either.
     prologue_moments: Array | None = None
-    x: Array | None = None  # The input, if the prologue hands it on.
+    x: Array | None = None  # What the prologue hands on.
 
     @property
     def y(self) -> Array:

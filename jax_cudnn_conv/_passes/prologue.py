@@ -30,8 +30,10 @@ class ProloguePass(JoinedPass):
         """The last operand, if there is one."""
         return {"vectors": Axes.PER_SAMPLE if self.per_sample else Axes.SHARED} if self.normalises else {}
 
-    def _norm_pass(self, kind: type) -> Any:
-        return kind(activation=self.prologue_activation, per_sample=self.per_sample, options=self.options)
+    def _norm_pass(self, kind: type, **fields: Any) -> Any:
+        return kind(
+            activation=self.prologue_activation, per_sample=self.per_sample, options=self.options, **fields
+        )
 
     def _input(self, run: RunPass, x: Array, operands: Sequence[Array]) -> Array:
         if self.normalises:
@@ -139,3 +141,41 @@ class PrologueDgrad(ProloguePass):
         if self.normalises:
             return [gradient, *run(self._norm_pass(BackwardReduce), gradient, *others)]
         return [self._through_activation(gradient, *others)]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SummingDgrad(PrologueDgrad):
+    """The gradient before the prologue's activation, with `BackwardReduce`'s sums of it.
+
+    Without vectors it takes only the first sum. `residual` is a further gradient of the activation's result.
+    """
+
+    name = "summing_dgrad"
+
+    def results(self, *operands: Any) -> list[Result]:
+        x = operands[2]
+        (sums,) = self._norm_pass(BackwardReduce).results(x)
+        return [
+            Result("dx", x.shape, x.dtype),
+            sums if self.normalises else sums._replace(shape=(1, x.shape[-1])),
+        ]
+
+    def _with_sum(self, gradient: Array, x: Array, *residual: Array) -> list[Array]:
+        wide = accumulator_type(x.dtype)
+        total = sum((added.astype(wide) for added in residual), gradient.astype(wide))
+        g = self.prologue_activation.gradient(x.astype(wide), total).astype(x.dtype)
+        return [g, sum_per_channel(g.astype(wide))[None]]
+
+    def _apart_on_shards(self, run: RunPass, dy: Shard, *others: Shard) -> list[Array]:
+        w, x, *rest = others
+        images = x.holding(self.conv.on_shards(run, dy, w)[0]), x
+        if self.normalises:
+            return self._norm_pass(BackwardReduce, gives_gradient=True).on_shards(run, *images, *rest)[::-1]
+        return self._with_sum(*(shard.cleared().data for shard in (*images, *rest)))
+
+    def apart(self, run: RunPass, *operands: Array) -> list[Array]:
+        dy, w, *others = operands
+        (gradient,) = run(self.conv, dy, w)
+        if self.normalises:
+            return run(self._norm_pass(BackwardReduce, gives_gradient=True), gradient, *others)[::-1]
+        return self._with_sum(gradient, *others)

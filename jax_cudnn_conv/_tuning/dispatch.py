@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,12 +14,13 @@ from .._backends.protocol import Runner
 from .._backends.table import BACKENDS
 from .._base.errors import UnsupportedError, logger
 from .._base.version import VERSION
-from .._passes.base import Pass
+from .._passes.base import Pass, is_half
 from .._passes.conv import ROLES, ConvPass
 from .._passes.problem import Problem, sized
 from . import choice, cost
 from .plan import Plan
 
+_HOPPER = 90
 _LEAST_BYTES_TO_FAVOUR = 2**22  # A smaller image stays in the cache between two passes.
 
 
@@ -70,12 +72,24 @@ def fingerprint(pass_: Pass, platforms: Sequence[str]) -> str:
     return f"{pass_!r} {VERSION} {gpu.cudnn if gpu else ''}"
 
 
+def _is_large_and_native(conv: ConvPass, x: Any) -> bool:
+    if math.prod(x.shape) * x.dtype.itemsize < _LEAST_BYTES_TO_FAVOUR or 0 in conv.geometry.output_size:
+        return False
+    return not (conv.options.implementation or _why_not_native(conv, default_platform()))
+
+
+def has_joined_kernels(conv: ConvPass, x: Any) -> bool:
+    """Whether, on the default device, a depthwise or 1x1 dgrad of ours can go back through a prologue."""
+    if not (is_half(x.dtype) and _is_large_and_native(conv, x)):
+        return False
+    gpu = hardware.gpu()
+    return conv.geometry.groups > 1 or (gpu is not None and gpu.architecture == _HOPPER)
+
+
 def favours_own_kernels(conv: ConvPass, x: Any, kernel: Any) -> bool:
     """Whether, on the default device, our halo kernels are expected to beat cuDNN over the three passes."""
     problem = Problem.of(conv, x, kernel)
-    if problem.bytes("x") < _LEAST_BYTES_TO_FAVOUR or not problem.size("y") or problem.group_channels[0] == 1:
-        return False
-    if conv.options.implementation or _why_not_native(conv, default_platform()):
+    if not problem.size("y") or problem.group_channels[0] == 1 or not _is_large_and_native(conv, x):
         return False
     passes = [dataclasses.replace(problem, pass_=conv.bare(op)) for op in ROLES]
     return problem.geometry.taps > 1 and sum(cost.halo_over_cudnn(one, ()) for one in passes) < len(passes)

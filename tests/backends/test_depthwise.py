@@ -160,7 +160,7 @@ def test_depthwise_with_bias_residual_and_activation(problem):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "batch", "timed"), [(31, 32, True), (31, 1024, True), (9, 1, False), (7, 32, False)]
+    ("kernel", "batch", "timed"), [(31, 32, True), (31, 256, True), (9, 1, False), (7, 32, False)]
 )
 def test_only_a_large_window_with_much_work_is_timed(kernel, batch, timed):
     padding = (kernel // 2,) * 2

@@ -126,7 +126,7 @@ def test_every_cudnn_graph_has_a_handler_and_the_size_of_its_arrays(monkeypatch)
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda e: f"{e.pass_.name}-{e.types[0].dtype}")
 def test_a_kernel_gives_its_twins_results(example, x64):
     pass_, types = example
-    needs = {"dense": range(90, 91), "prologue": range(90, 91), "gram": range(80, 1000)}
+    needs = dict.fromkeys(["dense", "prologue", "summing"], range(90, 91)) | {"gram": range(80, 1000)}
     family = cuda.kernel_call(pass_, types, "").kernel.partition("_")[0]
     if hardware.gpu().architecture not in needs.get(family, range(1000)):
         pytest.skip("needs another GPU")
@@ -135,10 +135,17 @@ def test_a_kernel_gives_its_twins_results(example, x64):
     for configuration in KERNELS.configurations(pass_, types):
         workspace = KERNELS.workspace(pass_, types, configuration, LIMIT)
         results = jax.jit(KERNELS.runner(pass_, types, configuration, workspace))(*example.operands())
-        for got, want in zip(results, expected, strict=True):
-            tolerance = {1: 0, 2: 2**-7, 4: 2**-16, 8: 2**-40}[want.dtype.itemsize]
+        names = [result.name for result in pass_.results(*types)]
+        # These kernels never round the gradient between their layers, and their twins do.
+        is_joined = pass_.name in ("depthwise_norm_backward", "summing_dgrad")
+        for name, got, want in zip(names, results, expected, strict=True):
+            itemsize = types[0].dtype.itemsize if is_joined else want.dtype.itemsize
+            tolerance = {1: 0, 2: 2**-7, 4: 2**-16, 8: 2**-40}[itemsize]
             got, want = np.asarray(got, np.float64), want.astype(np.float64)
-            # The joined kernel never rounds the gradient between its layers, and its twin does.
-            size = np.abs(want).max() if pass_.name == "depthwise_norm_backward" else np.abs(want).mean()
-            bound = tolerance * size
-            np.testing.assert_allclose(got, want, rtol=tolerance, atol=bound, err_msg=configuration)
+            bound = tolerance * (np.abs(want).max() if is_joined else np.abs(want).mean())
+            np.testing.assert_allclose(
+                got, want, rtol=tolerance, atol=bound, err_msg=f"{configuration} {name}"
+            )
+        if is_joined and "sums" in names:  # So the sums are held closely to the kernel's own gradient.
+            dx = np.asarray(results[0], np.float64).reshape(-1, results[0].shape[-1])
+            np.testing.assert_allclose(results[-1][0], dx.sum(0), atol=2**-20 * np.abs(dx).sum(0).max())

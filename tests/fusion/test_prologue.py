@@ -7,11 +7,13 @@ import pytest
 from jax import P
 from jax.nn import leaky_relu, relu, silu
 from support.fusing import (
+    AROUND,
     KERNEL,
     VECTOR,
     X,
     assert_fuses,
     chains,
+    gradient,
     in_groups,
     max_pool,
     results_and_gradients,
@@ -96,20 +98,6 @@ NETWORKS = {
 def test_results_and_gradients(name, everywhere):
     f, expected = NETWORKS[name]
     assert_fuses(f, *ARGS, expected=expected)
-
-
-def gradient(f, argument=1):
-    return jax.grad(lambda *args: jnp.sin(f(*args)).sum(), argument)
-
-
-AROUND = {
-    "jvp": lambda f: lambda *args: jax.jvp(f, args, tuple(map(jnp.cos, args))),
-    "second order": lambda f: gradient(gradient(f)),
-    "second order in another argument": lambda f: gradient(gradient(f, 2), 0),
-    "checkpoint": lambda f: gradient(jax.checkpoint(f)),
-    "ensemble": lambda f: gradient(lambda x, w, v: jax.vmap(f, (None, 0, None))(x, jnp.stack([w, -w]), v)),
-    "batches": lambda f: lambda x, w, v: jax.vmap(gradient(f), (0, None, None))(jnp.stack([x, -x]), w, v),
-}
 
 
 @pytest.mark.parametrize("f", [normalised, preactivated])

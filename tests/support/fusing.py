@@ -57,3 +57,17 @@ def max_pool(x, size=2, stride=2):
 
 def upsample(x):
     return jax.image.resize(x, (len(x), 2 * x.shape[1], 2 * x.shape[2], x.shape[3]), "nearest")
+
+
+def gradient(f, argument=1):
+    return jax.grad(lambda *args: jnp.sin(f(*args)).sum(), argument)
+
+
+AROUND = {
+    "jvp": lambda f: lambda *args: jax.jvp(f, args, tuple(map(jnp.cos, args))),
+    "second order": lambda f: gradient(gradient(f)),
+    "second order in another argument": lambda f: gradient(gradient(f, 2), 0),
+    "checkpoint": lambda f: gradient(jax.checkpoint(f)),
+    "ensemble": lambda f: gradient(lambda x, w, v: jax.vmap(f, (None, 0, None))(x, jnp.stack([w, -w]), v)),
+    "batches": lambda f: lambda x, w, v: jax.vmap(gradient(f), (0, None, None))(jnp.stack([x, -x]), w, v),
+}

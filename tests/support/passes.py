@@ -1,5 +1,6 @@
 """Examples of every pass that our kernels run, each with its operands."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -16,7 +17,7 @@ from jax_cudnn_conv._passes.geometry import Axis, Geometry
 from jax_cudnn_conv._passes.gram_backward import GramBackward
 from jax_cudnn_conv._passes.norm import Apply, BackwardApply, BackwardReduce, Statistics
 from jax_cudnn_conv._passes.pool import MaxPool, SumPool
-from jax_cudnn_conv._passes.prologue import PrologueDgrad, PrologueFprop, PrologueWgrad
+from jax_cudnn_conv._passes.prologue import PrologueDgrad, PrologueFprop, PrologueWgrad, SummingDgrad
 from support.planning import make_problem
 
 OPTIONS = Options()
@@ -101,6 +102,39 @@ def _depthwise(shape, dtype, stride, activation):
     yield _example(DepthwiseBackward, arrays, conv=conv, activation=activation, gated=stride == 1)
 
 
+def _depthwise_with_prologue(shape, dtype, kernel, stride, name, normalises, is_rectified=False):
+    channels = shape[-1]
+    axes = [Axis(size, kernel, stride, kernel // 2, kernel // 2) for size in shape[1:-1]]
+    conv = ConvPass(op="fprop", geometry=Geometry.of(axes, channels), options=OPTIONS)
+    result = (shape[0], *conv.geometry.output_size, channels)
+    arrays = _norm_arrays(result, dtype, False, 2) | {
+        "x": (shape, dtype),
+        "y": (result, dtype),
+        "w": ((kernel, kernel, 1, channels), dtype),
+        "prologue_vectors": ((3, channels), "float32"),
+    }
+    fields = {"prologue_activation": Activation(name, 0.5), "normalises": normalises}
+    if name != "silu":  # The twin rounds what the activation gives, and the kernel does not.
+        measuring = dataclasses.replace(conv, epilogue=Epilogue(moments=True))
+        yield _example(PrologueFprop, arrays, conv=measuring, **fields)
+    yield _example(
+        DepthwiseBackward,
+        arrays,
+        conv=conv,
+        activation=Activation("relu"),
+        gated=kernel > 3,
+        is_rectified=is_rectified,
+        **fields,
+    )
+
+
+def _summing(size, channels, name, residual):
+    conv, (y, w) = _dense("dgrad", size, 1, (0, 0), channels)
+    (x,) = conv.results(y, w)
+    arrays = {name: (of.shape, of.dtype) for name, of in {"y": y, "w": w, "x": x, "residual": x}.items()}
+    return _example(SummingDgrad, arrays, conv=conv, prologue_activation=Activation(name), residual=residual)
+
+
 def _gram(pixels, ins, outs):
     shapes = {"g": (2, pixels, outs), "x": (2, pixels, ins), "matrix": (outs + 2 * ins, ins)}
     arrays = {name: (shape, jnp.bfloat16) for name, shape in shapes.items()}
@@ -147,6 +181,9 @@ def _on_tensor_cores():
         activation = Activation(["relu", "leaky_relu", "relu6", "identity", "relu"][turn], 0.5)
         fields = {"prologue_activation": activation, "normalises": turn % 4 > 0, "per_sample": turn == 2}
         yield from _prologues(_dense("fprop", size, 3, padding, channels, epilogue), **fields)
+    yield _summing((13, 11), (256, 64), "relu", True)
+    yield _summing((30, 7), (200, 328), "relu6", True)
+    yield _summing((5, 5), (40, 16), "relu", False)
     yield from (_gram(*sizes) for sizes in [(100, 16, 96), (257, 64, 256), (99, 136, 280), (300, 264, 1024)])
 
 
@@ -163,4 +200,10 @@ def examples():
             yield from _depthwise(shape, dtypes[turn % 3], 1 + turn % 2, activation)
     for channels in (64, 320):  # Whose halves a thread takes together.
         yield from _pools((2, 9, 8, channels), jnp.bfloat16, channels == 64, Activation())
+    yield from _depthwise_with_prologue((3, 19, 21, 20), jnp.bfloat16, 3, 1, "relu6", False)
+    yield from _depthwise_with_prologue((2, 18, 23, 144), np.float16, 3, 2, "leaky_relu", True)
+    yield from _depthwise_with_prologue((2, 17, 12, 16), jnp.bfloat16, 5, 2, "relu", True)
+    yield from _depthwise_with_prologue((5, 9, 30, 264), jnp.bfloat16, 3, 2, "silu", False)
+    yield from _depthwise_with_prologue((3, 19, 21, 20), jnp.bfloat16, 3, 1, "relu6", False, True)
+    yield from _depthwise_with_prologue((2, 11, 14, 70), jnp.bfloat16, 3, 2, "relu", False, True)
     yield from _on_tensor_cores()

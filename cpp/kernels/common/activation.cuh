@@ -8,7 +8,12 @@ namespace jcc {
 // The float64 forms are called rather than inlined: unrolled, they would be most of the code to compile.
 __device__ inline float Exp(float x) { return __expf(x); }
 __device__ __noinline__ inline double Exp(double x) { return exp(x); }
-__device__ inline float Sigmoid(float x) { return __fdividef(1.0f, 1.0f + Exp(-x)); }
+__device__ inline float Sigmoid(float x) {
+  constexpr float kLog2E = 1.442695041f;
+  float power;  // Exp would spend three instructions on results that vanish beside the 1.
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(-kLog2E * x));
+  return __fdividef(1.0f, 1.0f + power);
+}
 __device__ __noinline__ inline double Sigmoid(double x) { return 1 / (1 + exp(-x)); }
 __device__ inline float Divide(float a, float b) { return __fdividef(a, b); }
 __device__ __noinline__ inline double Divide(double a, double b) { return a / b; }

@@ -17,6 +17,10 @@ struct DepthwiseArgs {
   const void* b;  // The kernel, (*K, channels); wgrad: dy.
   void* out;
 
+  // Of x, for the whole batch. Only SlidingFprop and SlidingBackward take one, in half types and for the
+  // latter's windows.
+  Prologue prologue;
+
   // The epilogue of fprop and dgrad. Each pointer may be null.
   const float* scale;
   const float* bias;
@@ -63,10 +67,13 @@ struct NormBehind {
   const float* gate;  // May be null.
   const void* x;
   void* kernel_gradient;
+  float* sums;        // With a prologue: those of dx, and with vectors also of dx * (x - center).
+  bool is_rectified;  // x has been through the prologue, which is a ReLU or a ReLU6 alone.
 };
 
 // dgrad and wgrad, for 3x3 and strided 5x5, from the gradient of the norm's result. `args` are dgrad's,
-// with a workspace of (tiling.blocks, *K, channels).
+// with a workspace of (tiling.blocks, *K, channels). With a prologue, dx is the gradient before its
+// activation, and the workspace goes on with (kNormSums, tiling.blocks, channels).
 cudaError_t SlidingBackward(cudaStream_t stream, const DepthwiseArgs& args, const NormBehind& norm);
 
 }  // namespace jcc

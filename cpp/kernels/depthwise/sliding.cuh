@@ -36,9 +36,8 @@ struct Window {
   }
 
   // Calls visit(open row, output, tap, channel, value) for each product of the newest rows of inputs.
-  template <typename Visit>
-  static __device__ __forceinline__ void ForEachProduct(const Pack<T, kPair> (&rows)[kIn][kInputs],
-                                                        Visit visit) {
+  template <typename Pair, typename Visit>
+  static __device__ __forceinline__ void ForEachProduct(const Pair (&rows)[kIn][kInputs], Visit visit) {
 #pragma unroll
     for (int open = 0; open < kOpenRows; ++open) {
 #pragma unroll
@@ -118,11 +117,12 @@ struct Cursor {
   }
 
   __device__ bool InImage() const { return Within(row, end); }
+  __device__ uint32_t Present() const { return InImage() ? columns : 0; }
 
   // Calls visit(column, address, whether that pixel exists) along the current row.
   template <typename Visit>
   __device__ __forceinline__ void ForEachPixel(Visit visit) const {
-    uint32_t present = InImage() ? columns : 0;
+    uint32_t present = Present();
     asm("" : "+r"(present));  // Or the compiler keeps the comparisons instead.
     T* address = first;
 #pragma unroll
@@ -140,18 +140,38 @@ struct Cursor {
 template <typename T, int kRows, int kColumns>
 struct LoadedRows {
   Pack<T, kPair> values[kRows][kColumns];
+  uint32_t present[kRows];  // A bit for each pixel that exists.
   bool any = false;
 
   __device__ __forceinline__ explicit LoadedRows(Cursor<const T, kColumns>& cursor) {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       any |= cursor.InImage();
-      cursor.ForEachPixel([&](int i, const T* address, bool present) {
-        values[row][i] = Pack<T, kPair>::LoadOrZero(present, address);
+      present[row] = cursor.Present();
+      cursor.ForEachPixel([&](int i, const T* address, bool exists) {
+        values[row][i] = Pack<T, kPair>::LoadOrZero(exists, address);
       });
       cursor.Descend();
     }
   }
+};
+
+// A norm's vectors for one thread's channels. Without any, it changes nothing.
+struct PairNorm {
+  float center[kPair] = {}, gain[kPair] = {1, 1}, shift[kPair] = {};
+
+  __device__ PairNorm(const float* vectors, int channels, int channel) {
+    if (!vectors) return;
+#pragma unroll
+    for (int v = 0; v < kPair; ++v) {
+      auto row = [&](int index) { return vectors[int64_t{index} * channels + channel + v]; };
+      center[v] = row(kCenter);
+      gain[v] = row(kGain);
+      shift[v] = row(kShift);
+    }
+  }
+
+  __device__ float operator()(float x, int v) const { return fma(x - center[v], gain[v], shift[v]); }
 };
 
 template <typename W, typename T>
@@ -224,10 +244,10 @@ bool AnyWindow(Test test) {
 }
 
 // Calls launch(T{}, Int<K>{}, Int<S>{}), and returns the launch's status.
-template <int kMostReach = 7, typename Launch>
+template <int kMostReach = 7, int kMostItemSize = 4, typename Launch>
 cudaError_t ForWindow(const DepthwiseArgs& args, Launch launch) {
   return ForType(args.type, [&](auto element) {
-    if constexpr (sizeof(element) <= 4) {
+    if constexpr (sizeof(element) <= kMostItemSize) {
       auto tries = [&](auto taps, auto stride) {
         if (args.axes[2].kernel != taps() || args.axes[2].stride != stride()) return false;
         constexpr bool kFits = Window<float, taps(), stride()>::kReach <= kMostReach;

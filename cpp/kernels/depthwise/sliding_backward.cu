@@ -2,27 +2,22 @@
 //
 // The gradient between the two layers exists only in registers, so four tensors move instead of seven. A
 // thread owns pixels of x, and holds the rows of that gradient which reach them.
-#include "kernels/common/activation.cuh"
-#include "kernels/depthwise/sliding.cuh"
-#include "kernels/norm/norm.h"
+#include "kernels/depthwise/rows_of_x.cuh"
 
 namespace jcc {
 namespace {
 
 // The norm's last pass, for one thread's channels.
-struct NormGradient {
-  float center[kPair], gain[kPair], shift[kPair], offset[kPair], slope[kPair];
+struct NormGradient : PairNorm {
+  float offset[kPair], slope[kPair];
   float factor[kPair] = {1, 1}, addend[kPair] = {};
 
-  __device__ NormGradient(const NormBehind& norm, int channels, int channel) {
+  __device__ NormGradient(const NormBehind& norm, int channels, int channel)
+      : PairNorm(norm.vectors, channels, channel) {
 #pragma unroll
     for (int v = 0; v < kPair; ++v) {
-      auto row = [&](const float* rows, int index) { return rows[int64_t{index} * channels + channel + v]; };
-      center[v] = row(norm.vectors, kCenter);
-      gain[v] = row(norm.vectors, kGain);
-      shift[v] = row(norm.vectors, kShift);
-      offset[v] = row(norm.correction, kOffset);
-      slope[v] = row(norm.correction, kSlope);
+      offset[v] = norm.correction[int64_t{kOffset} * channels + channel + v];
+      slope[v] = norm.correction[int64_t{kSlope} * channels + channel + v];
     }
   }
 
@@ -45,45 +40,49 @@ struct NormGradient {
   }
 };
 
-// Stores one unit's rows of dx, and adds its share to the kernel's gradient.
-template <typename W, typename T>
-__device__ __forceinline__ void BothGradients(const float (&window)[W::kReach][W::kInputs][kPair],
-                                              const Pack<T, kPair> (&x)[W::kOut][W::kOutputs],
+// Stores one of a unit's rows of dx, and adds its share to the kernel's gradient.
+template <typename W, typename T, typename Row>
+__device__ __forceinline__ void BothGradients(const float (&window)[W::kReach][W::kInputs][kPair], int row,
+                                              const Row& x,
                                               const float (&weights)[W::kTaps * W::kTaps][kPair],
                                               float (&dw)[W::kTaps * W::kTaps][kPair],
-                                              Cursor<T, W::kOutputs>& out) {
+                                              Cursor<T, W::kOutputs>& out, PairSums& sums) {
+  out.ForEachPixel([&](int column, T* address, bool present) {
+    float dx[kPair] = {};
 #pragma unroll
-  for (int row = 0; row < W::kOut; ++row) {
-    out.ForEachPixel([&](int column, T* address, bool present) {
-      float dx[kPair] = {};
+    for (int i = 0; i < W::kReach * W::kInputs; ++i) {
+      const int down = W::Tap(i / W::kInputs, row), across = W::Tap(i % W::kInputs, column);
+      if (down < 0 || down >= W::kTaps || across < 0 || across >= W::kTaps) continue;
 #pragma unroll
-      for (int i = 0; i < W::kReach * W::kInputs; ++i) {
-        const int down = W::Tap(i / W::kInputs, row), across = W::Tap(i % W::kInputs, column);
-        if (down < 0 || down >= W::kTaps || across < 0 || across >= W::kTaps) continue;
-#pragma unroll
-        for (int v = 0; v < kPair; ++v) {
-          const float gradient = window[i / W::kInputs][i % W::kInputs][v];
-          dx[v] += gradient * weights[down * W::kTaps + across][v];
-          dw[down * W::kTaps + across][v] += gradient * x[row][column][v];
-        }
+      for (int v = 0; v < kPair; ++v) {
+        const float gradient = window[i / W::kInputs][i % W::kInputs][v];
+        dx[v] += gradient * weights[down * W::kTaps + across][v];
+        dw[down * W::kTaps + across][v] += gradient * x.values[column][v];
       }
-      const auto rounded = Pack<T, kPair>::Round(dx);
-      if (present) rounded.Store(address);
-    });
-    out.Descend();
-  }
+    }
+    const auto rounded = x.Gradient(column, dx, sums);
+    if (present) rounded.Store(address);
+  });
+  out.Descend();
 }
 
-template <typename T, typename W>
+__host__ __device__ float* PartsOfSums(const DepthwiseArgs& args) {
+  return args.workspace +
+         int64_t{args.tiling.blocks} * args.axes[1].kernel * args.axes[2].kernel * args.channels;
+}
+
+template <typename T, typename W, typename Row>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     SlidingBackwardKernel(const __grid_constant__ Slide p, const __grid_constant__ NormBehind norm) {
   const DepthwiseArgs& args = p.args;
   const int channel = FirstColumn<kPair>();
   float dw[W::kTaps * W::kTaps][kPair] = {};
+  PairSums sums = {};
   if (channel < args.channels) {
     float weights[W::kTaps * W::kTaps][kPair];
     LoadWeights<T>(args, channel, false, weights);
     NormGradient through_norm(norm, args.channels, channel);
+    const PairNorm norm_before(args.prologue.vectors, args.channels, channel);
 #pragma unroll 1
     for (uint32_t index = blockIdx.y * blockDim.y + threadIdx.y; index < p.bands;
          index += gridDim.y * blockDim.y) {
@@ -118,25 +117,42 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
         if (unit < band.top) continue;
         const auto rows = next_x;
         next_x = decltype(next_x)(x);
-        BothGradients<W>(window, rows.values, weights, dw, dx);
+#pragma unroll
+        for (int row = 0; row < W::kOut; ++row) {
+          const Row of_x(rows.values[row], dx.Present(), norm_before, args.prologue.activation);
+          BothGradients<W>(window, row, of_x, weights, dw, dx, sums);
+        }
       }
     }
   }
   WriteTaps<W::kTaps>(args, dw, channel);
+  if (Row::kSums) WritePart(sums, args.channels, PartsOfSums(args));
+}
+
+template <template <typename, int> typename Row>
+cudaError_t Launch(cudaStream_t stream, const DepthwiseArgs& args, const NormBehind& norm) {
+  return ForWindow<kMostJoinedReach, Row<float, 1>::kSums ? 2 : 4>(
+      args, [&](auto element, auto taps, auto stride) {
+        using T = decltype(element);
+        using W = Window<T, taps(), stride(), true, kJoinedColumnsOfX / stride()>;
+        SlidingBackwardKernel<T, W, Row<T, W::kOutputs>>
+            <<<args.tiling.Grid(args.channels), args.tiling.Block(), 0, stream>>>(
+                Slide(args, true, W::kUnits), norm);
+        MergeParts<Sums<float, 1>, T>(stream, args.workspace, args.tiling.blocks,
+                                      taps() * taps() * args.channels, norm.kernel_gradient);
+        if (!norm.sums) return;
+        const auto merge =
+            args.prologue.vectors ? MergeParts<Sums<float, kNormSums>> : MergeParts<Sums<float, 1>>;
+        merge(stream, PartsOfSums(args), args.tiling.blocks, args.channels, norm.sums);
+      });
 }
 
 }  // namespace
 
 cudaError_t SlidingBackward(cudaStream_t stream, const DepthwiseArgs& args, const NormBehind& norm) {
-  auto launch = [&](auto element, auto taps, auto stride) {
-    using T = decltype(element);
-    using W = Window<T, taps(), stride(), true, kJoinedColumnsOfX / stride()>;
-    SlidingBackwardKernel<T, W><<<args.tiling.Grid(args.channels), args.tiling.Block(), 0, stream>>>(
-        Slide(args, true, W::kUnits), norm);
-    MergeParts<Sums<float, 1>, T>(stream, args.workspace, args.tiling.blocks, taps() * taps() * args.channels,
-                                  norm.kernel_gradient);
-  };
-  return ForWindow<kMostJoinedReach>(args, launch);
+  if (!norm.sums) return Launch<PlainRow>(stream, args, norm);
+  if (args.prologue.vectors) return Launch<NormalisedRow>(stream, args, norm);
+  return (norm.is_rectified ? Launch<RectifiedRow> : Launch<ActivatedRow>)(stream, args, norm);
 }
 
 }  // namespace jcc

@@ -28,7 +28,22 @@ __device__ __forceinline__ void Finish(const Slide& p, const float (&sums)[kOutp
   out.Descend();
 }
 
-template <typename T, typename W>
+// Padding stays zero.
+template <typename T, int kRows, int kColumns>
+__device__ __forceinline__ void ApplyPrologue(const PairNorm& norm, const Activation& kind,
+                                              const LoadedRows<T, kRows, kColumns>& rows,
+                                              float (&values)[kRows][kColumns][kPair]) {
+  WithCommon(kind, [&](auto activation) {
+#pragma unroll
+    for (int i = 0; i < kRows * kColumns * kPair; ++i) {
+      const int row = i / kPair / kColumns, column = i / kPair % kColumns, v = i % kPair;
+      const float value = activation.Value(norm(rows.values[row][column][v], v));
+      values[row][column][v] = rows.present[row] >> column & 1 ? value : 0;
+    }
+  });
+}
+
+template <typename T, typename W, bool kHasPrologue>
 __global__ void __launch_bounds__(kBlockThreads, W::kResidentBlocks)
     SlidingDataKernel(const __grid_constant__ Slide p) {
   const DepthwiseArgs& args = p.args;
@@ -39,6 +54,7 @@ __global__ void __launch_bounds__(kBlockThreads, W::kResidentBlocks)
     // Without a stride, dgrad is an fprop with the kernel flipped.
     LoadWeights<T>(args, channel, p.transposed && W::kOut == 1, weights);
     for (int v = 0; v < kPair; ++v) bias[v] = args.bias ? args.bias[channel + v] : 0;
+    const PairNorm norm(kHasPrologue ? args.prologue.vectors : nullptr, args.channels, channel);
     if (args.scale) {
 #pragma unroll
       for (int i = 0; i < W::kTaps * W::kTaps * kPair; ++i) {
@@ -68,14 +84,21 @@ __global__ void __launch_bounds__(kBlockThreads, W::kResidentBlocks)
       for (int unit = band.top - (W::kReach - 1); unit < band.bottom; ++unit) {
         const auto rows = next;
         next = decltype(next)(in);
-        // In each branch, so that the move becomes part of the first product.
-        if (rows.any) {
+        // The move is in each branch, so that it becomes part of the first product.
+        auto add_products = [&](const auto& values) {
           move_up();
-          W::ForEachProduct(rows.values, [&](int row, int output, int tap, int v, float value) {
+          W::ForEachProduct(values, [&](int row, int output, int tap, int v, float value) {
             sums[row][output][v] += value * weights[tap][v];
           });
-        } else {
+        };
+        if (!rows.any) {
           move_up();
+        } else if constexpr (kHasPrologue) {
+          float activated[W::kIn][W::kInputs][kPair];
+          ApplyPrologue(norm, args.prologue.activation, rows, activated);
+          add_products(activated);
+        } else {
+          add_products(rows.values);
         }
         if (unit < band.top) continue;
 #pragma unroll
@@ -86,9 +109,9 @@ __global__ void __launch_bounds__(kBlockThreads, W::kResidentBlocks)
   if (W::kOut == 1 && args.moments) running.Write(args.channels, args.workspace);
 }
 
-template <typename T, typename W>
+template <typename T, typename W, bool kHasPrologue = false>
 void Launch(cudaStream_t stream, const DepthwiseArgs& args, bool transposed) {
-  SlidingDataKernel<T, W><<<args.tiling.Grid(args.channels), args.tiling.Block(), 0, stream>>>(
+  SlidingDataKernel<T, W, kHasPrologue><<<args.tiling.Grid(args.channels), args.tiling.Block(), 0, stream>>>(
       Slide(args, transposed, W::kUnits));
   if (args.moments) {
     MergeParts<Moments<float>>(stream, args.workspace, args.tiling.blocks, args.channels, args.moments);
@@ -98,6 +121,11 @@ void Launch(cudaStream_t stream, const DepthwiseArgs& args, bool transposed) {
 }  // namespace
 
 cudaError_t SlidingFprop(cudaStream_t stream, const DepthwiseArgs& args) {
+  if (args.prologue.Acts()) {
+    return ForWindow<kMostJoinedReach, 2>(args, [&](auto element, auto taps, auto stride) {
+      Launch<decltype(element), Window<decltype(element), taps(), stride()>, true>(stream, args, false);
+    });
+  }
   return ForWindow(args, [&](auto element, auto taps, auto stride) {
     Launch<decltype(element), Window<decltype(element), taps(), stride()>>(stream, args, false);
   });

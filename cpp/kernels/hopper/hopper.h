@@ -12,7 +12,8 @@ constexpr int kGroupThreads = 128, kTermsPerProduct = 16;
 // The swizzle follows absolute addresses and repeats after so many bytes, so tiles are aligned to it.
 constexpr int kSwizzlePeriod = 1024;
 
-// activation(concatenate(sides) @ matrix * scale + shift + residual), rounded once.
+constexpr int kProductTileRows = 128;
+
 struct ProductArgs {
   struct Side {
     const void* data;  // (rows, width)
@@ -29,8 +30,20 @@ struct ProductArgs {
   const void* residual;
   Activation activation;
   void* out;
+
+  // Only for the backward product.
+  const void* source;  // The activation's input.
+  float* totals;
+  float* workspace;  // (RowTiles, columns)
+
+  int RowTiles() const { return CeilDiv(rows, kProductTileRows); }
 };
 
+// out = activation(concatenate(sides) @ matrix * scale + shift + residual), rounded once.
 cudaError_t HopperProduct(cudaStream_t stream, const ProductArgs& args);
+
+// out = the activation's slope * (concatenate(sides) @ matrix.T + residual), and totals = its columns' sums.
+// It has one size of tile.
+cudaError_t HopperProductBackward(cudaStream_t stream, const ProductArgs& args);
 
 }  // namespace jcc

@@ -1,14 +1,16 @@
-"""Moves a norm or an activation that feeds nothing but a convolution into that convolution's chain."""
+"""Moves a norm, an activation or a Gram layer into the chain of the convolution that it feeds."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..._base.options import Options
 from ..._fusion.chain import Prologue
-from ..._fusion.strategies import gram, prologue
+from ..._fusion.strategies import gram, norm_passes, prologue
 from ..._passes.activations import IDENTITY
 from ..graphs.graph import Graph, Node, Value, in_order
-from .nodes import add_chain, read_chain
+from .nodes import ValueOperands, add_chain, read_chain
 
 Users = dict[Value, set[Node]]
 
@@ -16,9 +18,10 @@ Users = dict[Value, set[Node]]
 class _Found(NamedTuple):
     prologue: Prologue
     x: Value  # What it applies to.
-    parameters: Any = None
+    operands: Any = None
     measured: Value | None = None
     moments: Value | None = None
+    cut: Callable[[], None] = lambda: None  # Makes x and `measured`, if the graph does not have them yet.
 
 
 def _like(value: Value) -> Value:
@@ -30,37 +33,57 @@ def _reaches_a_layer(value: Value, users: Users) -> bool:
     return any(node.op in ("chain", "conv") for node in after)
 
 
-def _cut_from_chain(y: Value, options: Options, users: Users) -> _Found | None:
-    """Ends the chain that makes y before its norm and activation."""
+def _end_of_chain(y: Value, options: Options, users: Users, is_private: bool) -> _Found | None:
+    """The norm and activation of the chain that makes y, or all of a Gram layer."""
     chain, operands, outcome = read_chain(y.node)
     if chain.gate or chain.pool or chain.options != options or outcome.parts != [y]:
         return None
-    if not (chain.norm or chain.activation) or chain.activation.name not in prologue.ACTIVATIONS:
+    # The moments will come from the later chain, so no layer may wait for them.
+    if chain.norm and (not outcome.moments or _reaches_a_layer(outcome.moments, users)):
         return None
-    if chain.norm:
-        is_gram = len(operands.inputs) == 1 and gram.takes(chain, operands)
-        # The moments will come from the later chain, so no layer may wait for them.
-        if operands.residual or is_gram or not outcome.moments or _reaches_a_layer(outcome.moments, users):
+    moved = Prologue(chain.norm, chain.activation)
+    if len(operands.inputs) == 1 and gram.takes(chain, operands):
+        if chain.upsampling or not chain.conv or max(chain.conv.geometry.strides) > 1:
             return None
-    found = _Found(Prologue(chain.norm, chain.activation), _like(y), operands.norm, moments=outcome.moments)
+        moved = dataclasses.replace(
+            moved, gram=chain.conv, has_residual=bool(operands.residual), hands_on=not is_private
+        )
+        return _Found(moved, operands.x, operands._replace(inputs=[]), moments=outcome.moments)
+    if not is_private or not (chain.norm or chain.activation) or (chain.norm and operands.residual):
+        return None
+    if chain.prologue and norm_passes.joins(chain, operands):  # That prologue's kernel needs the norm.
+        return None
+    of_norm = ValueOperands([], norm=operands.norm) if chain.norm else None
     if not chain.conv:
-        return found._replace(x=operands.x)
-    measured = _like(outcome.moments) if chain.norm else None
-    add_chain(
+        return _Found(moved, operands.x, of_norm, moments=outcome.moments)
+    z, measured = _like(y), _like(outcome.moments) if chain.norm else None
+    cut = functools.partial(
+        add_chain,
         dataclasses.replace(chain, norm=None, activation=IDENTITY, measures=chain.norm),
         operands._replace(norm=None),
-        outcome._replace(parts=[found.x], moments=None, measured=measured),
+        outcome._replace(parts=[z], moments=None, measured=measured),
         y.node.origin,
     )
-    return found._replace(measured=measured)
+    return _Found(moved, z, of_norm, measured, outcome.moments, cut)
 
 
 def _lone_activation(y: Value, users: Users) -> _Found | None:
-    x, activation = y.operand, y.node.params["activation"]
+    x = y.operand
     # XLA applies it for nothing to a result of its own that it need not store.
     is_stored = x.op in ("chain", "conv") or len(users[x]) > 1
-    takes = is_stored and x.dtype == y.dtype and activation.name in prologue.ACTIVATIONS
-    return _Found(Prologue(None, activation), x) if takes else None
+    return (
+        _Found(Prologue(None, y.node.params["activation"]), x) if is_stored and x.dtype == y.dtype else None
+    )
+
+
+def _find(y: Value, node: Node, options: Options, users: Users, later: set[Node]) -> _Found | None:
+    """Other users of y must come later, since they may have to wait for this node."""
+    others = users[y] - {node}
+    if node.inputs.count(y) > 1 or not others <= later:
+        return None
+    if y.op == "chain":
+        return _end_of_chain(y, options, users, is_private=not others)
+    return _lone_activation(y, users) if y.op == "activation" and not others else None
 
 
 def _handed_on(x: Value, later: set[Node], users: Users) -> Value | None:
@@ -80,20 +103,18 @@ def add_prologues(graph: Graph) -> None:
         if node.op not in ("chain", "conv"):
             continue
         chain, operands, outcome = read_chain(node)
-        y = operands.inputs[0]
-        is_private = users[y] == {node} and node.inputs.count(y) == 1
-        if not (is_private and y.op in ("chain", "activation") and prologue.pays_off(chain, operands)):
+        y, later = operands.inputs[0], set(nodes[position + 1 : -1])
+        found = _find(y, node, chain.options, users, later) if chain.conv else None
+        if not (found and prologue.pays_off(found.prologue, chain, operands)):
             continue
-        if not (
-            found := _cut_from_chain(y, chain.options, users)
-            if y.op == "chain"
-            else _lone_activation(y, users)
-        ):
-            continue
-        again = None if found.prologue.norm else _handed_on(found.x, set(nodes[position + 1 : -1]), users)
+        found.cut()
+        if found.prologue.norm:
+            again = y if found.prologue.hands_on else None
+        else:
+            again = _handed_on(found.x, later, users)
         add_chain(
             dataclasses.replace(chain, prologue=dataclasses.replace(found.prologue, hands_on=bool(again))),
-            operands._replace(inputs=[found.x], prologue=found.parameters, measured=found.measured),
+            operands._replace(inputs=[found.x], prologue=found.operands, measured=found.measured),
             outcome._replace(prologue_moments=found.moments, x=again),
             node.origin,
         )

@@ -1,33 +1,19 @@
-"""Batch norm of a widening 1x1 convolution, from the Gram matrix of its narrow input.
-
-The moments of z = x w follow from those of x, so the norm becomes the convolution's epilogue and the wide z
-is never written, read or kept. The backward pass is written out because that of automatic differentiation
-rounds two large, nearly equal terms before it subtracts them.
-"""
+"""Runs a widening 1x1 convolution and its batch norm as a Gram layer, which stores nothing between them."""
 
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
-from ..._passes.activations import IDENTITY, Activation
-from ..._passes.base import Axes, spread
-from ..._passes.conv import ConvPass, Epilogue
+from ..._passes.base import Axes
 from ..._passes.geometry import Axis, Geometry
-from ..._passes.gram_backward import GramBackward
-from ..._passes.norm import Statistics, stack_rows
-from ..._primitive.primitive import run_pass
 from ..._primitive.sharding import align_images
-from ..activation_backward import through_activation_and_bias
+from .. import gram_layer
 from ..chain import Chain, Operands, Outcome, RunChain
 from ..differentiation import with_backward
-from ..norms import Coefficients
-
-_TF32_BITS, _BFLOAT16_BITS = 10, 7
-_LARGE_MEAN = 4  # In deviations.
 
 
 def takes(chain: Chain, operands: Operands) -> bool:
@@ -54,112 +40,21 @@ def pays_off(rows: int, channels_in: int, channels_out: int) -> bool:
 
 
 def run(chain: Chain, operands: Operands, run_chain: RunChain) -> Outcome:
-    assert chain.conv
+    assert chain.conv and chain.norm
     x = lax.slice(operands.x, (0,) * operands.x.ndim, operands.x.shape, (1, *chain.conv.geometry.strides, 1))
     conv = dataclasses.replace(chain.conv, geometry=Geometry.of([Axis(size) for size in x.shape[1:-1]]))
     x, kernel, residual = align_images(
         [Axes.IMAGE, Axes.SHARED, Axes.IMAGE], [x, operands.kernel, operands.residual], operands.norm
     )
-    normalise = with_backward(
-        functools.partial(_forward, chain, conv),
-        functools.partial(_backward, chain, conv, residual is not None),
+    has_residual = residual is not None
+
+    def backward(kept: gram_layer.Kept, cotangents: Any) -> Operands:
+        dy, dmoments = cotangents
+        g, g_sum = gram_layer.through_activation(conv, chain.activation, has_residual, kept, dy)
+        return gram_layer.backward(conv, has_residual, kept, g, g_sum, dmoments)
+
+    forward = functools.partial(gram_layer.forward, conv, chain.norm, chain.activation)
+    (y, moments), statistics = with_backward(forward, backward)(
+        Operands([x], kernel, norm=operands.norm, residual=residual)
     )
-    (y, moments), statistics = normalise(Operands([x], kernel, norm=operands.norm, residual=residual))
     return Outcome([y], moments, statistics)
-
-
-def _in_two_terms(matrix: Array, bits: int) -> tuple[Array, Array]:
-    leading = lax.reduce_precision(matrix, exponent_bits=8, mantissa_bits=bits)
-    return leading, matrix - leading
-
-
-def _times_kernel(conv: ConvPass, matrix: Array, w: Array) -> Array:
-    """matrix @ w. Correlated channels need more of its bits than TF32 keeps, so it goes in as two terms.
-
-    It runs as a convolution, since XLA would spend seconds of compiling on tuning each shape of product.
-    """
-    pass_ = dataclasses.replace(conv, geometry=Geometry.of([Axis(len(matrix))]))
-    terms = jnp.concatenate(_in_two_terms(matrix, _TF32_BITS), 1)
-    return run_pass(pass_, terms[None], jnp.concatenate([w, w])[None])[0][0]
-
-
-def _outer_sum(conv: ConvPass, a: Array, b: Array) -> Array:
-    (total,) = run_pass(dataclasses.replace(conv, op="wgrad", wide=True), a, b)
-    return total.reshape(total.shape[-2:])
-
-
-def _normalised(
-    conv: ConvPass,
-    x: Array,
-    kernel: Array,
-    rows: Array,
-    activation: Activation,
-    residual: Array | None = None,
-) -> Array:
-    center, gain, shift = rows
-    pass_ = dataclasses.replace(conv, epilogue=Epilogue.of(x.dtype, shift, residual, activation, gain))
-    return run_pass(pass_, x, kernel, gain, shift - center * gain, residual)[0]
-
-
-class _Kept(NamedTuple):
-    x: Array
-    w: Array  # The kernel as a float32 matrix.
-    x_mean: Array
-    covariance_w: Array
-    coefficients: Coefficients
-    y: Array | None  # For the activation's slope.
-
-
-def _forward(chain: Chain, conv: ConvPass, operands: Operands) -> Any:
-    assert chain.norm and operands.kernel is not None
-    x, kernel, residual = operands.x, operands.kernel, operands.residual
-    w, rows = kernel.reshape(kernel.shape[-2:]).astype(jnp.float32), max(1, math.prod(x.shape[:-1]))
-    count, x_mean, x_var = run_pass(Statistics(options=chain.options), x)[0]
-    # Subtracting a large mean is exact, since the values lie within a factor of 2 of it. A small one is
-    # harmless, and subtracting it would round.
-    pivot, _ = _in_two_terms(jnp.where(x_mean * x_mean > _LARGE_MEAN**2 * x_var, x_mean, 0), _BFLOAT16_BITS)
-    centred = x - spread(lax.stop_gradient(pivot), x).astype(x.dtype)
-    drift = x_mean - lax.stop_gradient(pivot)
-    covariance = _outer_sum(conv, centred, centred) / rows - jnp.outer(drift, drift)
-    covariance_w = _times_kernel(conv, covariance, w)
-    mean = (x_mean[:, None] * w).sum(0)
-    var = jnp.maximum((covariance_w * w).sum(0), 0)
-    moments = stack_rows([jnp.broadcast_to(count[0], mean.shape), mean, var])
-    coefficients, statistics = chain.norm.linearised(x, moments, operands.norm)
-    y = _normalised(conv, x, kernel, coefficients.rows, chain.activation, residual)
-    gives_slope = chain.activation and chain.activation.output_gives_slope
-    kept = _Kept(x, w, x_mean, covariance_w, coefficients, y if gives_slope else None)
-    return ((y, moments), statistics), kept
-
-
-def _backward(chain: Chain, conv: ConvPass, has_residual: bool, kept: _Kept, cotangents: Any) -> Operands:
-    """z's gradient is `g * gain + offset + (z - mean) * slope`, and is never made."""
-    (x, w, x_mean, covariance_w, coefficients, y), (dy, dmoments) = kept, cotangents
-    assert coefficients.moments is not None
-    (center, gain, _), (count, mean, _) = coefficients.rows, coefficients.moments
-    gives_slope = y
-    if not chain.activation.output_gives_slope:
-        # The barrier keeps XLA from making the activation's input early, and holding it all along.
-        rows, dy = lax.optimization_barrier((coefficients.rows, dy))
-        kernel = w.reshape(*conv.geometry.kernel_size, *w.shape).astype(x.dtype)
-        gives_slope = _normalised(conv, x, kernel, rows, IDENTITY)
-    g, g_sum = through_activation_and_bias(chain.activation, gives_slope, dy, has_residual, chain.options)
-    cross = _outer_sum(conv, x, g) - jnp.outer(x_mean, g_sum)
-    sums = stack_rows([g_sum, (w * cross).sum(0) + (mean - center) * g_sum])
-    (offset, slope), dnorm = coefficients.backward(sums, dmoments)
-    offset += slope * (mean - center)
-    dw = (
-        cross * gain[None]
-        + covariance_w * (count * slope)[None]
-        + jnp.outer(x_mean, g_sum * gain + count * offset)
-    )
-
-    # The terms cancel only if all of them go through the same kernel, so each takes the first one's rounding.
-    gained, _ = _in_two_terms(w * gain[None], _BFLOAT16_BITS)
-    rounded = jnp.where(gain[None] == 0, w, gained / jnp.where(gain == 0, 1, gain)[None])
-    through_variance = _times_kernel(conv, rounded * slope[None], w.T).T
-    shift = (rounded * offset[None]).sum(1) - (x_mean[:, None] * through_variance).sum(0)
-    matrix = jnp.concatenate([gained.T, *_in_two_terms(through_variance, _BFLOAT16_BITS)]).astype(x.dtype)
-    (dx,) = run_pass(GramBackward(options=chain.options), g, x, matrix, shift)
-    dkernel = dw.reshape(*conv.geometry.kernel_size, *dw.shape).astype(x.dtype)
-    return Operands([dx], dkernel, norm=dnorm, residual=g if has_residual else None)

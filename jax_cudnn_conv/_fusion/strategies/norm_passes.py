@@ -1,7 +1,7 @@
 """Any norm from our own passes, with its residual and activation and a gate or a max pool after it.
 
 Forwards there is a reduction and a pass that applies the coefficients, and backwards the same again. The
-last pass takes in the gradients of a depthwise convolution before the norm.
+last pass takes in the gradients of a depthwise convolution before the norm, and goes on through its prologue.
 """
 
 import dataclasses
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from ..._passes.activations import IDENTITY
+from ..._passes.activations import IDENTITY, Activation
 from ..._passes.base import Axes
 from ..._passes.conv import Epilogue
 from ..._passes.depthwise_backward import DepthwiseBackward
@@ -19,8 +19,9 @@ from ..._passes.gate import GateBackwardReduce, Squeeze
 from ..._passes.norm import Apply, BackwardApply, BackwardReduce, stack_rows
 from ..._passes.pool import MaxPool
 from ..._primitive.primitive import run_pass
-from ..._primitive.sharding import align, align_images
-from ..chain import Chain, Operands, Outcome, RunChain
+from ..._primitive.sharding import align
+from .. import layer_before
+from ..chain import Chain, Operands, Outcome, Prologue, RunChain
 from ..differentiation import with_backward
 from ..norms import Coefficients, Norm
 
@@ -35,27 +36,24 @@ def takes(chain: Chain, operands: Operands) -> bool:
 def run(chain: Chain, operands: Operands, run_chain: RunChain, in_epilogue: bool = True) -> Outcome:
     """Unless the moments may be taken `in_epilogue`, the convolution is a pass of its own."""
     assert chain.norm
-    x, kernel, mask, residual = align_images(
-        [Axes.IMAGE, Axes.SHARED, Axes.MASK, Axes.IMAGE],
-        [operands.x, operands.kernel, operands.mask, operands.residual],
-        (operands.norm, operands.gate),
-    )
-    operands = operands._replace(inputs=[x], kernel=kernel, mask=mask, residual=residual)
-    in_epilogue = in_epilogue and chain.norm.uses_moments and mask is None
+    in_epilogue = in_epilogue and chain.norm.uses_moments and operands.mask is None
     passes = _Passes(
-        chain, chain.norm, residual is not None, in_epilogue, in_epilogue and _joins(chain, operands)
+        chain, chain.norm, operands.residual is not None, in_epilogue, in_epilogue and joins(chain, operands)
     )
-    (y, moments), statistics = with_backward(passes.forward, passes.backward)(operands)
-    return Outcome([y], moments, statistics)
+    (y, moments, prologue_moments), statistics = with_backward(passes.forward, passes.backward)(
+        layer_before.aligned(operands)
+    )
+    return Outcome([y], moments, statistics, prologue_moments=prologue_moments)
 
 
-def _joins(chain: Chain, operands: Operands) -> bool:
+def joins(chain: Chain, operands: Operands) -> bool:
+    """Whether one pass can go back through the norm and a depthwise convolution before it."""
     if not (chain.conv and chain.norm and operands.kernel is not None):
         return False
-    geometry, channels = chain.conv.geometry, operands.x.shape[-1]
+    geometry, (ins, channels) = chain.conv.geometry, operands.kernel.shape[-2:]
     return (
         chain.conv.op == "fprop"
-        and geometry.groups == channels == operands.kernel.shape[-1]
+        and (ins, geometry.groups) == (1, channels)
         and channels % 2 == 0
         and geometry.square_window in _JOINED_WINDOWS
         and operands.x.dtype.itemsize <= 4
@@ -71,7 +69,8 @@ class _Kept(NamedTuple):
     residual: Array | None = None  # Only if it changes an activation's slope.
     gate: Any = None  # Its factors, and their pullback.
     winners: Array | None = None
-    conv_operands: Any = None
+    loaded: layer_before.Loaded | None = None  # By the convolution.
+    kernel: Array | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,27 +87,33 @@ class _Passes:
 
     def forward(self, operands: Operands) -> Any:
         chain, norm, moments = self.chain, self.norm, None
-        z, mask, residual = operands.x, operands.mask, operands.residual
+        z, mask, residual, loaded = operands.x, operands.mask, operands.residual, None
         if chain.conv:
             epilogue = (
                 Epilogue(moments=True, per_sample=norm.per_sample) if self.moments_from_conv else Epilogue()
             )
             conv = dataclasses.replace(chain.conv, epilogue=epilogue)
-            z, *found = run_pass(conv, z, operands.kernel)
+            (z, *found), loaded = layer_before.forward(chain.prologue, conv, operands)
             moments = found[0] if found else None
         if norm.uses_moments and moments is None:
             moments = norm.moments_of(z, chain.options, mask, operands.measured)
+        all_moments = moments, loaded.moments if loaded else None
         coefficients, statistics = norm.linearised(z, moments, operands.norm)
-        kept = _Kept(z, coefficients, mask, residual if chain.activation else None)
-        if chain.conv:
-            kept = kept._replace(conv_operands=(operands.x, operands.kernel))
+        kept = _Kept(
+            z,
+            coefficients,
+            mask,
+            residual if chain.activation else None,
+            loaded=loaded,
+            kernel=operands.kernel,
+        )
 
         if chain.pool:
             pool = self._make(
                 MaxPool, geometry=chain.pool.geometry, normalises=True, activation=chain.activation
             )
             y, winners = run_pass(pool, z, coefficients.rows)
-            return ((y, moments), statistics), kept._replace(winners=winners)
+            return ((y, *all_moments), statistics), kept._replace(winners=winners)
         if chain.gate:
             kept = kept._replace(gate=self._gate(z, coefficients.rows, operands.gate))
         apply = self._make(
@@ -119,7 +124,7 @@ class _Passes:
             inplace=norm.inplace,
         )
         (y,) = run_pass(apply, z, coefficients.rows, residual, kept.gate[0] if chain.gate else None)
-        return ((y, moments), statistics), kept._replace(source=y) if norm.inplace else kept
+        return ((y, *all_moments), statistics), kept._replace(source=y) if norm.inplace else kept
 
     def _gate(self, z: Array, rows: Array, parameters: Any) -> Any:
         def factors(sums: Array, parameters: Any) -> Array:
@@ -143,7 +148,7 @@ class _Passes:
         )
 
     def backward(self, kept: _Kept, cotangents: Any) -> Any:
-        (dy, dmoments), chain, inplace = cotangents, self.chain, self.norm.inplace
+        (dy, dmoments, dprologue_moments), chain, inplace = cotangents, self.chain, self.norm.inplace
         rows, activation, gate, dgate = kept.coefficients.rows, chain.activation, None, None
         if isinstance(chain.pool, MaxPool):
             (dy,) = run_pass(chain.pool.backward(), dy, kept.winners)
@@ -163,25 +168,40 @@ class _Passes:
         correction, dnorm = kept.coefficients.backward(ungained(sums), dmoments)
         shared = dy, kept.source, rows, ungained(correction), kept.mask, gate
 
-        if chain.conv and self.joins_conv:
-            joined = DepthwiseBackward(
-                conv=chain.conv, activation=activation, gated=bool(chain.gate), options=chain.options
-            )
-            dx, dkernel = run_pass(joined, *shared, *kept.conv_operands)
-        else:
-            apply = self._make(
-                BackwardApply,
-                activation=activation,
-                masked=kept.mask is not None,
-                gated=bool(chain.gate),
-                inplace=inplace,
-                owns_x=chain.conv is not None,
-            )
-            (dx,), dkernel = run_pass(apply, *shared), None
-            if chain.conv:
-                x, kernel = kept.conv_operands
-                dx, dkernel = chain.conv.operand_gradients(run_pass, x, kernel, dx)
-        return Operands([dx], dkernel, norm=dnorm, residual=dy if self.has_residual else None, gate=dgate)
+        gradients = Operands([], norm=dnorm, residual=dy if self.has_residual else None, gate=dgate)
+        if self.joins_conv:
+            return gradients._replace(**self._through_depthwise(kept, activation, shared, dprologue_moments))
+        apply = self._make(
+            BackwardApply,
+            activation=activation,
+            masked=kept.mask is not None,
+            gated=bool(chain.gate),
+            inplace=inplace,
+            owns_x=chain.conv is not None,
+        )
+        (dx,), dkernel = run_pass(apply, *shared), None
+        if chain.conv and kept.loaded and kept.kernel is not None:
+            dx, dkernel = chain.conv.operand_gradients(run_pass, kept.loaded.x, kept.kernel, dx)
+        return gradients._replace(inputs=[dx], kernel=dkernel)
+
+    def _through_depthwise(
+        self, kept: _Kept, activation: Activation, of_norm: Any, dprologue_moments: Array
+    ) -> dict[str, Any]:
+        conv, loaded, prologue = self.chain.conv, kept.loaded, self.chain.prologue or Prologue(None, IDENTITY)
+        assert conv and loaded
+        joined = DepthwiseBackward(
+            conv=conv,
+            activation=activation,
+            gated=bool(self.chain.gate),
+            prologue_activation=prologue.activation,
+            normalises=loaded.rows is not None,
+            is_rectified=prologue.is_applied,
+            options=conv.options,
+        )
+        dx, dkernel, *sums = run_pass(joined, *of_norm, loaded.x, kept.kernel, loaded.rows)
+        return layer_before.backward(prologue, conv, loaded, [dx, *sums], dprologue_moments) | {
+            "kernel": dkernel
+        }
 
 
 def _with_second_row_over(divisor: Array, pair: Array) -> Array:

@@ -1,7 +1,7 @@
 """A convolution that applies the norm and activation before it as it loads its input.
 
 The activated image is never stored. Backwards, dgrad takes the norm's sums or goes through the activation,
-and wgrad takes the bias's gradient.
+and wgrad takes the bias's gradient. After a Gram layer the image is stored, and the gain is in dgrad alone.
 """
 
 import dataclasses
@@ -10,34 +10,63 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from ..._passes.activations import IDENTITY
-from ..._passes.base import Axes, accumulator_type
+from ..._passes.base import accumulator_type
 from ..._passes.conv import ConvPass
-from ..._passes.norm import BackwardApply
-from ..._passes.prologue import PrologueDgrad, PrologueFprop, PrologueWgrad
+from ..._passes.prologue import PrologueDgrad, PrologueWgrad, SummingDgrad
 from ..._primitive.primitive import run_pass
-from ..._primitive.sharding import align_images
 from ..._tuning import dispatch
+from .. import layer_before
 from ..activation_backward import through_activation
 from ..chain import Chain, Operands, Outcome, Prologue, RunChain
 from ..differentiation import with_backward
-from ..norms import Coefficients
+from . import gram, norm_passes
 
 ACTIVATIONS = ("identity", "relu", "relu6", "leaky_relu", "silu")  # Those that the kernels have.
 _MOST_CHANNELS = 64
 
 
-def pays_off(chain: Chain, operands: Operands) -> bool:
-    """Only our own kernels have a prologue, so they must be about the best for all three passes anyway."""
+def pays_off(prologue: Prologue, chain: Chain, operands: Operands) -> bool:
+    """Only our own kernels have a prologue, so they must be about the best for its passes anyway."""
     if not chain.conv or chain.conv.op != "fprop" or chain.upsampling or len(operands.inputs) > 1:
         return False
     if chain.norm and not chain.norm.uses_moments:  # The epilogue of `fold` gains as much.
         return False
+    if prologue.activation.name not in ACTIVATIONS:
+        return False
+    if norm_passes.joins(chain, operands):
+        return not chain.pool and _pays_before_depthwise(prologue, chain.conv, operands)
+    if prologue.gram:
+        return _pays_after_gram(prologue, chain, operands)
+    return _pays_before_dense(chain.conv, operands)
+
+
+def _pays_before_depthwise(prologue: Prologue, conv: ConvPass, operands: Operands) -> bool:
+    if not prologue.norm or prologue.norm.per_sample or prologue.hands_on or prologue.has_residual:
+        return False
+    return bool(prologue.activation) and dispatch.has_joined_kernels(conv, operands.x)
+
+
+def _pays_after_gram(prologue: Prologue, chain: Chain, operands: Operands) -> bool:
+    """As in a residual block's first layer, whose 1x1 dgrad can go on through the last block's end."""
+    assert chain.conv
+    geometry = chain.conv.geometry
+    return (
+        prologue.is_applied
+        and chain.norm is not None
+        and geometry.is_pointwise
+        and max(geometry.strides) == 1
+        and not gram.takes(chain, operands)
+        and dispatch.has_joined_kernels(chain.conv, operands.x)
+    )
+
+
+def _pays_before_dense(conv: ConvPass, operands: Operands) -> bool:
     assert operands.kernel is not None
     # Otherwise the kernels fetch a pixel several times, and its prologue costs more than a pass of its own.
-    geometry, channels = chain.conv.geometry, operands.kernel.shape[-2:]
+    geometry, channels = conv.geometry, operands.kernel.shape[-2:]
     is_flat = geometry.rank < 3 or geometry.kernel_size[0] == 1
     fetches_once = is_flat and max(geometry.strides) == 1 and max(channels) <= _MOST_CHANNELS
-    return fetches_once and dispatch.favours_own_kernels(chain.conv, operands.x, operands.kernel)
+    return fetches_once and dispatch.favours_own_kernels(conv, operands.x, operands.kernel)
 
 
 def takes(chain: Chain, operands: Operands) -> bool:
@@ -46,23 +75,20 @@ def takes(chain: Chain, operands: Operands) -> bool:
 
 def run(chain: Chain, operands: Operands, run_chain: RunChain) -> Outcome:
     assert chain.prologue
+    if norm_passes.joins(chain, operands):
+        return norm_passes.run(chain, operands, run_chain)
     if chain.norm or chain.pool:
         head = Chain(chain.options, conv=chain.conv, prologue=chain.prologue, measures=chain.norm)
         z = run_chain(head, operands._replace(bias=None, residual=None, norm=None, gate=None))
         outcome = run_chain(chain.without("prologue", "conv"), operands.after_conv(z.y, z.measured))
         return outcome._replace(prologue_moments=z.prologue_moments, x=z.x)
 
-    x, kernel, bias, residual = align_images(
-        [Axes.IMAGE, Axes.SHARED, Axes.SHARED, Axes.IMAGE],
-        [operands.x, operands.kernel, operands.bias, operands.residual],
-        operands.prologue,
-    )
     in_epilogue = chain.activation.output_gives_slope and chain.activation.name in ACTIVATIONS
     passes = _Passes(
         chain.prologue, chain.with_epilogue(operands, chain.activation if in_epilogue else IDENTITY)
     )
     (y, moments, again), measured = with_backward(passes.forward, passes.backward)(
-        operands._replace(inputs=[x], kernel=kernel, bias=bias, residual=residual)
+        layer_before.aligned(operands)
     )
     if not in_epilogue:
         y = chain.activation(y.astype(accumulator_type(y.dtype))).astype(y.dtype)
@@ -70,9 +96,8 @@ def run(chain: Chain, operands: Operands, run_chain: RunChain) -> Outcome:
 
 
 class _Kept(NamedTuple):
-    x: Array
-    kernel: Array
-    coefficients: Coefficients | None
+    loaded: layer_before.Loaded
+    kernel: Array | None
     y: Array | None  # For the slope of the activation after the convolution.
 
 
@@ -81,45 +106,26 @@ class _Passes:
     prologue: Prologue
     conv: ConvPass
 
-    def _make(self, kind: type, conv: ConvPass, **fields: Any) -> Any:
-        norm = self.prologue.norm
-        return kind(
-            conv=conv,
-            prologue_activation=self.prologue.activation,
-            normalises=norm is not None,
-            per_sample=bool(norm and norm.per_sample),
-            options=conv.options,
-            **fields,
-        )
-
     def forward(self, operands: Operands) -> Any:
-        x, kernel, norm = operands.x, operands.kernel, self.prologue.norm
-        assert kernel is not None
-        moments, coefficients = None, None
-        if norm:
-            moments = norm.moments_of(x, self.conv.options, measured=operands.measured)
-            coefficients, _ = norm.linearised(x, moments, operands.prologue)
-        fprop, rows = self._make(PrologueFprop, self.conv), coefficients and coefficients.rows
-        y, *measured = run_pass(fprop, x, kernel, operands.bias, operands.residual, rows)
-        kept = _Kept(x, kernel, coefficients, y if self.conv.epilogue.activation else None)
-        return ((y, moments, x if self.prologue.hands_on else None), measured[0] if measured else None), kept
+        (y, *measured), loaded = layer_before.forward(self.prologue, self.conv, operands)
+        results = y, loaded.moments, loaded.x if self.prologue.hands_on else None
+        kept = _Kept(loaded, operands.kernel, y if self.conv.epilogue.activation else None)
+        return (results, measured[0] if measured else None), kept
 
     def backward(self, kept: _Kept, cotangents: Any) -> Operands:
-        (x, kernel, coefficients, y), (dy, dmoments, dskip), epilogue = kept, cotangents, self.conv.epilogue
-        g, rows = through_activation(epilogue.activation, y, dy), coefficients and coefficients.rows
-        wgrad = self._make(PrologueWgrad, self.conv.bare("wgrad"), gives_bias=epilogue.bias)
-        dkernel, *dbias = run_pass(wgrad, x, g, rows)
+        (loaded, kernel, y), (dy, dmoments, dskip) = kept, cotangents
+        prologue, epilogue = self.prologue, self.conv.epilogue
+        g, wgrad = through_activation(epilogue.activation, y, dy), self.conv.bare("wgrad")
+        if not prologue.is_applied:
+            wgrad = layer_before.make_pass(PrologueWgrad, prologue, wgrad, gives_bias=epilogue.bias)
+        dkernel, *dbias = run_pass(wgrad, loaded.x, g, loaded.rows)
         gradients = Operands([], dkernel, residual=g if epilogue.residual else None)
         if dbias:
             gradients = gradients._replace(bias=dbias[0] if epilogue.wide_bias else dbias[0].astype(g.dtype))
 
-        if coefficients is None:
-            dgrad = self._make(PrologueDgrad, self.conv.bare("dgrad"), residual=self.prologue.hands_on)
-            return gradients._replace(inputs=run_pass(dgrad, g, kernel, x, dskip))
-        dgrad = self._make(PrologueDgrad, self.conv.bare("dgrad"))
-        dactivated, sums = run_pass(dgrad, g, kernel, x, rows)
-        correction, dnorm = coefficients.backward(sums, dmoments)
-        apply = BackwardApply(
-            activation=self.prologue.activation, per_sample=dgrad.per_sample, options=dgrad.options
+        kind = SummingDgrad if prologue.gram else PrologueDgrad
+        dgrad = layer_before.make_pass(kind, prologue, self.conv.bare("dgrad"), residual=prologue.hands_on)
+        of_dgrad = run_pass(dgrad, g, kernel, loaded.x, dskip, loaded.rows)
+        return gradients._replace(
+            **layer_before.backward(prologue, self.conv, loaded, of_dgrad, dmoments, prologue.activation)
         )
-        return gradients._replace(inputs=run_pass(apply, dactivated, x, rows, correction), prologue=dnorm)
