@@ -11,6 +11,7 @@ from .cudnn.matmul import Product
 from .cudnn.norm import WholeNorm
 from .cudnn.taps import TapProducts
 from .protocol import Backend, Runner
+from .sums import Sums
 
 
 class Xla(Backend):
@@ -37,6 +38,7 @@ BACKENDS: dict[str, Backend] = {
         TapProducts(),
         WholeNorm(),
         OwnKernels(),
+        Sums(),
         Xla(),
     )
 }

@@ -45,7 +45,7 @@ class Candidates:
     def by_rule(self) -> Iterator[Plan]:
         """The first of these that builds is the untimed choice."""
         for name, backend in BACKENDS.items():
-            if name != "xla" and self.forced in (None, backend.route):
+            if backend.route != "xla" and self.forced in (None, backend.route):
                 yield from self.configured(Plan(name))
 
     def allows(self, plan: Plan) -> bool:

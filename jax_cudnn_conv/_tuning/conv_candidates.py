@@ -320,10 +320,6 @@ class ConvCandidates(Candidates):
             heats.insert(1, self._heat(taps, self.precompiled))
         likely = self._halo_plans()
         others = [plan for plan in self._halo_plans(_WORTH_TIMING_HALO) if plan not in likely]
-        heats = (
-            self._depthwise_heats()
-            + self.one_by_one(likely)
-            + heats
-            + self.one_by_one(others + self._product_kernels())
-        )
+        others += self._product_kernels() + ([] if self.forced else self.configured(Plan("xla_sums")))
+        heats = self._depthwise_heats() + self.one_by_one(likely) + heats + self.one_by_one(others)
         return heats + (self._xla() if self.exhaustive else [])

@@ -75,6 +75,5 @@ def test_the_loss_follows_the_plain_models(network):
     plain = loss_curve(model, variables, patches)
     with jcc.options(search="heuristic"):
         ours = loss_curve(jcc.accelerate(model), variables, patches)
-    print(f"plain {plain}\naccelerated {ours}")
     assert plain[-1] < plain[0] / 3
     np.testing.assert_allclose(ours, plain, rtol=0.05)

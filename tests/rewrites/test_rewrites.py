@@ -110,6 +110,12 @@ def test_each_taps_product_shifts_into_place(x64, shape):
     np.testing.assert_allclose(y, problem.pass_.twin(x, w)[0], atol=1e-11)
 
 
+@pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad"])
+@pytest.mark.parametrize("channels", [(5, 1), (1, 5), (1, 1)])
+def test_a_product_with_one_channel_as_sums(x64, op, channels):
+    assert_plans_match(make_problem(op, (3, 4), 1, channels=channels, dtype="float64"), [Plan("xla_sums")])
+
+
 def test_pixel_blocks_take_an_epilogue_along(x64):
     epilogue = Epilogue(bias=True, residual=True, activation=Activation("elu", 1.0))
     problem = make_problem("fprop", dtype="float64", epilogue=epilogue, **SHAPES["ragged stem"])

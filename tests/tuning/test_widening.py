@@ -62,6 +62,12 @@ def test_a_large_product_is_timed_if_its_channels_are_not_aligned(machine):
     assert machine.choose(FLOAT32, kernel=1, channels=(512, 150)).plan.form
 
 
+@pytest.mark.parametrize(("channels", "summed"), [((128, 1), True), ((1, 128), True), ((128, 2), False)])
+def test_a_product_with_one_channel_is_tried_as_sums(machine, channels, summed):
+    machine.seconds = lambda plan: 1e-6 if plan.backend == "xla_sums" else 1e-5
+    assert (machine.choose(FLOAT32, kernel=1, channels=channels).plan.backend == "xla_sums") == summed
+
+
 def test_the_rules_avoid_a_form_without_tensor_cores(machine):
     machine.takes = lambda graph, engine: engine != "eng2" or "1 5" not in graph.splitlines()[-1]
     assert machine.choose(VOCODER, search="heuristic").plan.form == (PhasesToBatch(),)

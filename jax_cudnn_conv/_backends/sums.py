@@ -1,0 +1,45 @@
+"""A 1x1 convolution from or onto one channel, as products and sums that XLA fuses into one kernel.
+
+It is bound by memory, and tensor cores would need the single channel padded first.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax import Array
+
+from .._passes.base import accumulator_type
+from .._passes.conv import ROLES
+from .._passes.problem import Problem
+from .protocol import Backend, Runner
+
+
+class Sums(Backend):
+    name, route = "xla_sums", "xla"
+
+    def applies(self, pass_: Any, operands: Sequence[Any]) -> bool:
+        if pass_.name not in ROLES or pass_.epilogue:
+            return False
+        is_product = pass_.geometry.is_pointwise and max(pass_.geometry.strides) == 1
+        return is_product and min(Problem.of(pass_, *operands).group_channels) == 1
+
+    def configurations(self, pass_: Any, operands: Sequence[Any]) -> list[str]:
+        return [""]
+
+    def workspace(self, pass_: Any, operands: Sequence[Any], configuration: str, limit: int) -> int:
+        return 0
+
+    def runner(self, pass_: Any, operands: Sequence[Any], configuration: str, workspace: int) -> Runner:
+        problem, (result,) = Problem.of(pass_, *operands), pass_.results(*operands)
+        pixels, ins, outs = problem.pixels("x"), problem.channels_in, problem.channels_out
+        # Each array lacks one of the three axes, along which it is a sum of the other two's products.
+        shapes = {"x": (pixels, ins, 1), "w": (1, ins, outs), "y": (pixels, 1, outs)}
+        sources, target = ROLES[pass_.op][:2], ROLES[pass_.op][2]
+
+        def run(*arrays: Array) -> list[Array]:
+            a, b = (
+                v.reshape(shapes[role]).astype(accumulator_type(v.dtype)) for role, v in zip(sources, arrays)
+            )
+            return [(a * b).sum("wyx".index(target)).reshape(result.shape).astype(result.dtype)]
+
+        return run
