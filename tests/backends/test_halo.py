@@ -1,5 +1,7 @@
 """Our tensor-core convolutions: when they are chosen, their limits, and random problems against float64."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +16,7 @@ from jax_cudnn_conv._passes.activations import Activation
 from jax_cudnn_conv._passes.conv import Epilogue
 from jax_cudnn_conv._tuning import choice
 
-PROBLEMS_PER_SEED = 10
+PROBLEMS_PER_SEED = int(os.environ.get("HALO_PROBLEMS", "10"))
 NARROW = {"size": (64, 64), "kernel": 3, "padding": (1, 1), "channels": (32, 32), "batch": 64}
 
 
