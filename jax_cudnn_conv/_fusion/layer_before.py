@@ -8,8 +8,8 @@ from jax import Array
 from .._passes.activations import IDENTITY, Activation
 from .._passes.base import Axes
 from .._passes.conv import ConvPass
+from .._passes.joined.prologue import PrologueFprop
 from .._passes.norm import BackwardApply
-from .._passes.prologue import PrologueFprop
 from .._primitive.primitive import run_pass
 from .._primitive.sharding import align_images
 from . import gram_layer

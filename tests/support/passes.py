@@ -11,13 +11,13 @@ from jax_cudnn_conv._base.options import Options
 from jax_cudnn_conv._passes.activations import NAMES, Activation
 from jax_cudnn_conv._passes.base import Pass, accumulator_type
 from jax_cudnn_conv._passes.conv import ConvPass, Epilogue
-from jax_cudnn_conv._passes.depthwise_backward import DepthwiseBackward
 from jax_cudnn_conv._passes.gate import GateBackwardReduce, Squeeze
 from jax_cudnn_conv._passes.geometry import Axis, Geometry
 from jax_cudnn_conv._passes.gram_backward import GramBackward
+from jax_cudnn_conv._passes.joined.depthwise_backward import DepthwiseBackward
+from jax_cudnn_conv._passes.joined.prologue import PrologueDgrad, PrologueFprop, PrologueWgrad, SummingDgrad
 from jax_cudnn_conv._passes.norm import Apply, BackwardApply, BackwardReduce, Statistics
 from jax_cudnn_conv._passes.pool import MaxPool, SumPool
-from jax_cudnn_conv._passes.prologue import PrologueDgrad, PrologueFprop, PrologueWgrad, SummingDgrad
 from support.planning import make_problem
 
 OPTIONS = Options()

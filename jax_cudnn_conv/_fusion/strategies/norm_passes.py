@@ -14,8 +14,8 @@ from jax import Array
 from ..._passes.activations import IDENTITY, Activation
 from ..._passes.base import Axes
 from ..._passes.conv import Epilogue
-from ..._passes.depthwise_backward import DepthwiseBackward
 from ..._passes.gate import GateBackwardReduce, Squeeze
+from ..._passes.joined.depthwise_backward import DepthwiseBackward
 from ..._passes.norm import Apply, BackwardApply, BackwardReduce, stack_rows
 from ..._passes.pool import MaxPool
 from ..._primitive.primitive import run_pass

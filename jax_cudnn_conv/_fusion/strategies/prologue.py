@@ -12,7 +12,7 @@ from jax import Array
 from ..._passes.activations import IDENTITY
 from ..._passes.base import accumulator_type
 from ..._passes.conv import ConvPass
-from ..._passes.prologue import PrologueDgrad, PrologueWgrad, SummingDgrad
+from ..._passes.joined.prologue import PrologueDgrad, PrologueWgrad, SummingDgrad
 from ..._primitive.primitive import run_pass
 from ..._tuning import dispatch
 from .. import layer_before

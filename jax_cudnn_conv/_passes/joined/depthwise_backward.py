@@ -5,14 +5,14 @@ from typing import Any
 
 from jax import Array
 
-from .activations import IDENTITY, Activation
-from .base import CHANNELS, Axes, Dimensions, Result, RunPass, present
-from .conv import ConvPass
-from .geometry import Shape
-from .joined import JoinedPass
-from .norm import BackwardApply
+from ..activations import IDENTITY, Activation
+from ..base import CHANNELS, Axes, Dimensions, Result, RunPass, present
+from ..conv import ConvPass
+from ..geometry import Shape
+from ..norm import BackwardApply
+from ..shards import Shard
+from .base import JoinedPass
 from .prologue import PrologueWgrad, SummingDgrad
-from .shards import Shard
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from jax import Array
 
-from .base import Pass, RunPass, tangents_of
+from ..base import Pass, RunPass, tangents_of
 
 
 class JoinedPass(Pass):

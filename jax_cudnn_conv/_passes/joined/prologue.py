@@ -9,13 +9,13 @@ from typing import Any, Self
 
 from jax import Array
 
-from .activations import Activation
-from .base import Axes, Dimensions, Result, RunPass, accumulator_type, present
-from .conv import ConvPass
-from .geometry import Shape
-from .joined import JoinedPass
-from .norm import Apply, BackwardReduce, sum_per_channel
-from .shards import Shard
+from ..activations import Activation
+from ..base import Axes, Dimensions, Result, RunPass, accumulator_type, present
+from ..conv import ConvPass
+from ..geometry import Shape
+from ..norm import Apply, BackwardReduce, sum_per_channel
+from ..shards import Shard
+from .base import JoinedPass
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

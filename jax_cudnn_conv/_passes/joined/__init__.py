@@ -1,0 +1,1 @@
+"""Passes that are defined as several others, and run as those where no kernel takes them."""
