@@ -1,5 +1,7 @@
 """A norm or an activation that runs inside the next convolution."""
 
+import random as choices
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -98,6 +100,31 @@ NETWORKS = {
 def test_results_and_gradients(name, everywhere):
     f, expected = NETWORKS[name]
     assert_fuses(f, *ARGS, expected=expected)
+
+
+def random_stack(seed):
+    """Layers that a prologue can take, with skips and second uses that may stand in its way."""
+
+    def f(x, w, v):
+        rng, earlier = choices.Random(seed), [x]
+        norms = [standardise, in_groups, lambda y: standardise(y) * v, lambda y: y]
+        activations = [relu, silu, leaky_relu]
+        convolutions = [lambda y: conv(y, w), lambda y: conv(y, w) + v, lambda y: conv(y, w[:1, :1])]
+        joins = [lambda y: y + rng.choice(earlier), lambda y: y]
+        for layers in 3 * [norms, activations, convolutions, joins]:
+            x = rng.choice(layers)(x)
+            if rng.random() < 0.3:
+                earlier.append(x)
+        return x, rng.choice(earlier)
+
+    return f
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_stacks(seed, everywhere):
+    f = random_stack(seed)
+    assert any(", conv" in links for links in chains(jcc.fuse(f), *ARGS))
+    assert_fuses(f, *ARGS)
 
 
 @pytest.mark.parametrize("f", [normalised, preactivated])
