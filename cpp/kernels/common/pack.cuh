@@ -14,6 +14,9 @@ namespace jcc {
 template <typename T>
 using Accumulator = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
+template <typename T>
+using HalfPair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+
 // V adjacent elements that move as one access. They are held as words, so that half types stay two to a
 // register until they are used.
 template <typename T, int V>
@@ -52,6 +55,23 @@ struct alignas(sizeof(T) * V) Pack {
   }
 
   __device__ void Store(T* target) const { *reinterpret_cast<Pack*>(target) = *this; }
+
+  __device__ HalfPair<T> PairAt(int word) const {
+    HalfPair<T> pair;
+    memcpy(&pair, &words[word], sizeof(Word));
+    return pair;
+  }
+
+  template <typename Change>
+  __device__ Pack MapPairs(Change change) const {
+    Pack pack;
+#pragma unroll
+    for (int i = 0; i < V / 2; ++i) {
+      const HalfPair<T> pair = change(PairAt(i));
+      memcpy(&pack.words[i], &pair, sizeof(Word));
+    }
+    return pack;
+  }
 
   __device__ A operator[](int i) const {
     if constexpr (!kPaired) {

@@ -1,51 +1,24 @@
-// Max pooling, alone or after a norm, and its gradient.
-#include <cmath>
-
+// Max pooling, alone or after a norm.
 #include "kernels/common/activation.cuh"
 #include "kernels/norm/norm.h"
 #include "kernels/pool/gather.cuh"
+#include "kernels/pool/winners.cuh"
 
 namespace jcc {
 namespace {
-
-// V taps of one byte each, which move as one access.
-template <int V>
-struct alignas(V) Winners {
-  std::conditional_t<V == 8, uint64_t,
-                     std::conditional_t<V == 4, uint32_t, std::conditional_t<V == 2, uint16_t, uint8_t>>>
-      bits;
-
-  __device__ int operator[](int v) const { return static_cast<uint32_t>(bits >> 8 * v) & 0xff; }
-  __device__ void Set(int v, int tap) { bits |= static_cast<decltype(bits)>(tap) << 8 * v; }
-};
 
 // Pools what `prepare` makes of each pack of x.
 template <typename T, int V, typename Prepare>
 __device__ __forceinline__ void PoolBox(const Gather<false>& p, const Box& box, int64_t target,
                                         Prepare prepare) {
-  using A = Accumulator<T>;
-  A best[V];
-  int taps[V] = {};
-#pragma unroll
-  for (int v = 0; v < V; ++v) best[v] = -INFINITY;
+  Contest<T, V> contest;
   p.ForEachPixel<V, 3>(
       box, [&](int64_t offset) { return Pack<T, V>::Load(static_cast<const T*>(p.args.in) + offset); },
       [&](const Pack<T, V>& loaded, int d, int h, int w) {
-        const Pack<T, V> values = prepare(loaded);
-        const int tap = p.Tap({d, h, w}, box.at);
-#pragma unroll
-        for (int v = 0; v < V; ++v) {
-          // A NaN beats any number, and nothing beats a NaN.
-          const bool wins = !(values[v] <= best[v]) && best[v] == best[v];
-          best[v] = wins ? values[v] : best[v];
-          taps[v] = wins ? tap : taps[v];
-        }
+        contest.Enter(prepare(loaded), p.Tap({d, h, w}, box.at));
       });
-  Pack<T, V>::Round(best).Store(static_cast<T*>(p.args.out) + target);
-  Winners<V> winners{};
-#pragma unroll
-  for (int v = 0; v < V; ++v) winners.Set(v, taps[v]);
-  *reinterpret_cast<Winners<V>*>(p.args.winners + target) = winners;
+  contest.Best().Store(static_cast<T*>(p.args.out) + target);
+  *reinterpret_cast<Winners<V>*>(p.args.winners + target) = contest.Taps();
 }
 
 template <typename T, int V>
@@ -85,45 +58,12 @@ __global__ void __launch_bounds__(kBlockThreads, kPoolResidentBlocks)
   });
 }
 
-template <typename T, int V>
-__global__ void __launch_bounds__(kBlockThreads, kPoolResidentBlocks + 1)
-    MaxPoolBackwardKernel(const __grid_constant__ Gather<true> p) {
-  using A = Accumulator<T>;
-  struct Output {
-    Pack<T, V> dy;
-    Winners<V> winners;
-  };
-  p.ForEachBox<V>([&](const Box& box, int64_t target) {
-    A dx[V] = {};
-    p.ForEachPixel<V, 2>(
-        box,
-        [&](int64_t offset) {
-          return Output{Pack<T, V>::Load(static_cast<const T*>(p.args.in) + offset),
-                        *reinterpret_cast<const Winners<V>*>(p.args.winners + offset)};
-        },
-        [&](const Output& output, int d, int h, int w) {
-          const int tap = p.Tap(box.at, {d, h, w});
-#pragma unroll
-          for (int v = 0; v < V; ++v) {
-            if (output.winners[v] == tap) dx[v] += output.dy[v];
-          }
-        });
-    Pack<T, V>::Round(dx).Store(static_cast<T*>(p.args.out) + target);
-  });
-}
-
 }  // namespace
 
 cudaError_t MaxPool(cudaStream_t stream, const PoolArgs& args) {
   return ForTypeAndWidth<kPoolAccessBytes>(args.type, args.tiling.width, [&](auto element, auto width) {
     using T = decltype(element);
     Launch(args.vectors ? NormMaxPoolKernel<T, width()> : MaxPoolKernel<T, width()>, stream, args);
-  });
-}
-
-cudaError_t MaxPoolBackward(cudaStream_t stream, const PoolArgs& args) {
-  return ForTypeAndWidth<kPoolAccessBytes>(args.type, args.tiling.width, [&](auto element, auto width) {
-    Launch(MaxPoolBackwardKernel<decltype(element), width()>, stream, args);
   });
 }
 

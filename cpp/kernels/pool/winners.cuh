@@ -1,0 +1,81 @@
+// Which tap of a window has the largest value, in each of V adjacent channels.
+#pragma once
+
+#include <cmath>
+
+#include "kernels/common/pack.cuh"
+
+namespace jcc {
+
+// V taps of one byte each, which move as one access.
+template <int V>
+struct alignas(V) Winners {
+  std::conditional_t<V == 8, uint64_t,
+                     std::conditional_t<V == 4, uint32_t, std::conditional_t<V == 2, uint16_t, uint8_t>>>
+      bits;
+
+  __device__ int operator[](int v) const { return static_cast<uint32_t>(bits >> 8 * v) & 0xff; }
+  __device__ void Set(int v, int tap) { bits |= static_cast<decltype(bits)>(tap) << 8 * v; }
+};
+
+// The first of equal values wins. A NaN beats any number, and nothing beats a NaN.
+template <typename T, int V, bool kPaired = Pack<T, V>::kPaired>
+class Contest {
+ public:
+  __device__ Contest() {
+#pragma unroll
+    for (int v = 0; v < V; ++v) best_[v] = -INFINITY;
+  }
+
+  __device__ void Enter(const Pack<T, V>& values, int tap) {
+#pragma unroll
+    for (int v = 0; v < V; ++v) {
+      const bool wins = !(values[v] <= best_[v]) && best_[v] == best_[v];
+      best_[v] = wins ? values[v] : best_[v];
+      taps_[v] = wins ? tap : taps_[v];
+    }
+  }
+
+  __device__ Pack<T, V> Best() const { return Pack<T, V>::Round(best_); }
+
+  __device__ Winners<V> Taps() const {
+    Winners<V> winners{};
+#pragma unroll
+    for (int v = 0; v < V; ++v) winners.Set(v, taps_[v]);
+    return winners;
+  }
+
+ private:
+  Accumulator<T> best_[V];
+  int taps_[V] = {};
+};
+
+// The same for half types, with two channels in each instruction.
+template <typename T, int V>
+class Contest<T, V, true> {
+ public:
+  __device__ void Enter(const Pack<T, V>& values, int tap) {
+#pragma unroll
+    for (int i = 0; i < V / 2; ++i) {
+      const HalfPair<T> best = best_.PairAt(i);
+      const uint32_t wins = __hgtu2_mask(values.PairAt(i), best) & __heq2_mask(best, best);
+      best_.words[i] = (values.words[i] & wins) | (best_.words[i] & ~wins);
+      taps_[i] = (tap * 0x10001 & wins) | (taps_[i] & ~wins);
+    }
+  }
+
+  __device__ Pack<T, V> Best() const { return best_; }
+
+  __device__ Winners<V> Taps() const {
+    static_assert(V == 8);
+    constexpr int kEvenBytes = 0x6420;
+    return {__byte_perm(taps_[0], taps_[1], kEvenBytes) |
+            uint64_t{__byte_perm(taps_[2], taps_[3], kEvenBytes)} << 32};
+  }
+
+ private:
+  Pack<T, V> best_ = Contest<T, V, false>().Best();
+  uint32_t taps_[V / 2] = {};
+};
+
+}  // namespace jcc
