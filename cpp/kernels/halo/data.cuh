@@ -2,175 +2,188 @@
 // work on their own patches, so that one's epilogue overlaps the others' products.
 //
 // An epilogue is a class of a Share. It is made before the first patch and ended after the last, by all
-// threads. For each patch it may `Prefetch` what it needs while the products run, and must `Write` the sums.
+// threads. For each patch it may `Prefetch` its `Images` while the products run, and must `Write` the sums.
 #pragma once
 
-#include "kernels/halo/patch.cuh"
+#include "kernels/halo/prologue.cuh"
+#include "kernels/halo/weights.cuh"
 
 namespace jcc {
 
 struct DataParams {
   CUtensorMap windows;
   HaloDataArgs args;
+  // The compiler would work these out again for each step.
   Divisor window_columns;
+  Operand left;
+  int sheet_pieces;
+  Runs runs;
   DataSchedule schedule;
 };
 static_assert(sizeof(DataParams) <= 4096, "Older drivers take no more.");
 
-// Writes each product's right side with a row for each column. In global memory a piece is adjacent terms for
-// dgrad, but adjacent columns for fprop.
-template <typename S, int kStacked>
-__device__ void LoadWeights(const DataSchedule& s, const Slice& slice, const void* kernel, uint8_t* weights) {
-  using T = typename S::T;
-  constexpr int kPiecesPerProduct = S::kWidth * kTermsPerProduct / kPieceChannels, kInFlight = 4;
-  const int plane_taps = s.shape.axes[1].kernel * s.shape.axes[2].kernel;
-  const int count = s.product_count * kStacked * kPiecesPerProduct, piece = threadIdx.x % kPiecesPerProduct;
-  const int term = s.transposed ? piece % 2 * kPieceChannels : piece % kTermsPerProduct;
-  const int channel = s.transposed ? piece / 2 : piece / kTermsPerProduct * kPieceChannels;
-  for (int first = threadIdx.x; first < count; first += kInFlight * kHaloThreads) {
-    uint4 values[kInFlight] = {};
-    int places[kInFlight];
-#pragma unroll
-    for (int u = 0; u < kInFlight; ++u) {
-      const int index = min(first + u * kHaloThreads, count - 1) / kPiecesPerProduct,
-                layer = index % kStacked;
-      const DataSchedule::Product product = s.products[index / kStacked];
-      // The first layer completes first, so it takes the tap that reads the last plane.
-      const int tap = product.tap + (kStacked - 1 - layer) * (s.transposed ? -plane_taps : plane_taps);
-      const int read = product.term + term, written = slice.first + channel;
-      const int64_t row = tap * s.shape.ins + (s.transposed ? written : read);
-      const int64_t offset =
-          (row * s.shape.groups + slice.group) * s.shape.outs + (s.transposed ? read : written);
-      if (read < s.ChannelsRead() && channel < slice.count) {
-        values[u] = *reinterpret_cast<const uint4*>(static_cast<const T*>(kernel) + offset);
-      }
-      places[u] = product.right * kPieceBytes + layer * S::kWidth * 128 + term * sizeof(T);
-    }
-#pragma unroll
-    for (int u = 0; u < kInFlight; ++u) {
-      if (first + u * kHaloThreads >= count) break;
-      auto place = [&](int k) { return weights + Swizzled(places[u] + S::ColumnOf(channel + k) * 128, 128); };
-      if (s.transposed) {
-        *reinterpret_cast<uint4*>(place(0)) = values[u];
-        continue;
-      }
-      const uint32_t words[] = {values[u].x, values[u].y, values[u].z, values[u].w};
-#pragma unroll
-      for (int k = 0; k < kPieceChannels; ++k)
-        *reinterpret_cast<uint16_t*>(place(k)) = words[k / 2] >> k % 2 * 16;
-    }
-  }
+// Of the window of a step, for a patch that has moved down to some plane.
+__device__ inline Corner WindowCorner(const DataSchedule& s, const Slice& slice, const Corner& patch,
+                                      const DataSchedule::Step& step) {
+  return {patch.sample, patch.plane * s.window.strides[0] + step.origin[0],
+          patch.row * s.window.strides[1] + step.origin[1],
+          patch.column * s.window.strides[2] + step.origin[2], slice.group * s.ChannelsRead() + step.channel};
 }
 
-// A place in a warpgroup's work.
-struct Cursor {
-  int patch_index, plane = 0, step = 0;
-  Corner patch;
+// The patches of a warpgroup.
+struct PatchRange {
+  int first, end, stride;
 
-  __device__ Cursor(const DataSchedule& s, int first)
-      : patch_index(first), patch(CornerOf(s.patches, first)) {}
-
-  __device__ void Advance(const DataSchedule& s) {
-    if (++step < s.step_count) return;
-    step = 0;
-    if (++plane < s.patches.size[0] + s.stacked - 1) return;
-    plane = 0;
-    patch_index += kHaloGroups * gridDim.x;
-    patch = CornerOf(s.patches, patch_index);
-  }
-
-  __device__ Corner WindowCorner(const DataSchedule& s, const Slice& slice) const {
-    const DataSchedule::Step& now = s.steps[step];
-    return {patch.sample, (patch.plane + plane) * s.window.strides[0] + now.origin[0],
-            patch.row * s.window.strides[1] + now.origin[1],
-            patch.column * s.window.strides[2] + now.origin[2], slice.group * s.ChannelsRead() + now.channel};
+  __device__ PatchRange(const DataSchedule& s, int group) : stride(kHaloGroups * gridDim.x) {
+    const int count = s.shape.batch / gridDim.z * s.patches.PerSample();
+    first = blockIdx.z * count + group * gridDim.x + blockIdx.x;
+    end = (blockIdx.z + 1) * count;
   }
 };
+
+// Runs ahead of a warpgroup's steps, and fetches their windows. One warp uses it.
+class Fetcher {
+ public:
+  __device__ Fetcher(const DataSchedule& s, const PatchRange& range)
+      : index_(range.first), patch_(CornerOf(s.patches, index_)) {}
+
+  __device__ void FetchNext(const DataParams& p, const Slice& slice, const PatchRange& range, uint8_t* window,
+                            Arrival& arrival) {
+    const DataSchedule& s = p.schedule;
+    if (index_ >= range.end) return;
+    if (IsElected()) {
+      arrival.Expect(s.window.Bytes());
+      arrival.Fetch(window, p.windows, WindowCorner(s, slice, patch_, s.steps[step_]));
+    }
+    if (++step_ < s.step_count) return;
+    step_ = 0;
+    ++patch_.plane;
+    if (++plane_ < s.PlanesRead()) return;
+    plane_ = 0;
+    index_ += range.stride;
+    patch_ = CornerOf(s.patches, index_);
+  }
+
+ private:
+  int index_, plane_ = 0, step_ = 0;
+  Corner patch_;
+};
+
+// Starts a plane: the layers move up, and the last one is cleared. What the patch before left in the others
+// is gone before this one writes a plane.
+template <int kLayer, int kSheets, int kCount>
+__device__ __forceinline__ void MoveLayersUp(float (&sums)[kSheets][kCount]) {
+#pragma unroll
+  for (int sheet = 0; sheet < kSheets; ++sheet) {
+    // Without the addition, the compiler puts the moves between the products, which then wait for each other.
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      sums[sheet][i] = i + kLayer < kCount ? sums[sheet][(i + kLayer) % kCount] + 0.0f : 0;
+  }
+}
 
 template <typename Epilogue, typename S, int kStacked, bool kHasPrologue>
 __global__ void __launch_bounds__(kHaloThreads, 1) HaloDataKernel(const __grid_constant__ DataParams p) {
   using T = typename S::T;
+  constexpr int kColumns = S::kWidth * kStacked;
   __shared__ Arrival all_arrivals[kHaloGroups][kMostStages];
   const DataSchedule& s = p.schedule;
   const Slice slice(s);
   const int group = Warpgroup(), room = s.window.Room();
-  const bool fetches = threadIdx.x % kGroupThreads == 0;
+  const bool fetches = WarpInGroup() == group;  // So each of a core's four schedulers has one such warp.
   uint8_t* weights = AlignedSharedMemory();
   uint8_t* windows = weights + s.WeightBytes() + group * s.stages * room;
   Arrival* arrivals = all_arrivals[group];
 
-  const int count = s.shape.batch / gridDim.z * s.patches.PerSample(), end = (blockIdx.z + 1) * count;
-  Cursor cursor(s, end - count + group * gridDim.x + blockIdx.x), ahead = cursor;
+  const PatchRange range(s, group);
+  Fetcher fetcher(s, range);
   auto fetch = [&](int stage) {
-    if (fetches && ahead.patch_index < end) {
-      arrivals[stage].Expect(s.window.Bytes());
-      arrivals[stage].Fetch(windows + stage * room, p.windows, ahead.WindowCorner(s, slice));
-    }
-    ahead.Advance(s);
+    fetcher.FetchNext(p, slice, range, windows + stage * room, arrivals[stage]);
   };
   if (fetches) {
-    for (int stage = 0; stage < s.stages; ++stage) arrivals[stage].Initialise();
+    if (threadIdx.x % 32 < s.stages) arrivals[threadIdx.x % 32].Initialise();
     PublishShared();
+    __syncwarp();
+    fetch(0);
   }
-  for (int stage = 0; stage < s.stages; ++stage) fetch(stage);
   LoadWeights<S, kStacked>(s, slice, p.args.kernel, weights);
   Epilogue epilogue(s, p.args, slice);
   PublishShared();
   __syncthreads();
+#pragma unroll 1
+  for (int stage = 1; fetches && stage < s.stages; ++stage) fetch(stage);
 
-  float sums[S::kWidth * kStacked / 2] = {};
   // Left alone, the warpgroups would share the tensor cores and then all leave them idle. So they pair up,
-  // and take turns with their partner. One that has run out of patches passes.
-  const int partner = group ^ 2, behind_first = group * gridDim.x;
+  // and take turns with their partner.
+  const int partner = group ^ 2;
   if (partner < group) Signal(partner);
-  for (Stage stage; cursor.patch_index - behind_first < end; cursor.Advance(s), stage.Advance(s.stages)) {
-    if (cursor.patch_index >= end) {
-      AwaitSignal(group);
-      Signal(partner);
-      continue;
-    }
-    const DataSchedule::Step& step = s.steps[cursor.step];
-    uint8_t* window = windows + stage.index * room;
+  float sums[S::kSheets][kColumns / 2] = {};
+  Stage stage;
+  auto receive = [&](const Corner& patch, const DataSchedule::Step& step) {
     if constexpr (kHasPrologue) {
       ApplyPrologue<T, 2>(p.args.prologue, s.window, p.window_columns, s.shape.batch,
-                          cursor.WindowCorner(s, slice), window, arrivals[stage.index], stage.use);
+                          WindowCorner(s, slice, patch, step), windows + stage.index * room,
+                          arrivals[stage.index], stage.use);
       SyncWarpgroup(group);
     } else {
       arrivals[stage.index].Wait(stage.use);
     }
-    const bool writes = step.completes && cursor.plane >= kStacked - 1;
-    S share;
-    if (writes) {
-      Corner patch = cursor.patch;
-      patch.plane += cursor.plane - (kStacked - 1);
-      share.Locate(s, slice, patch, step.phase);
-      epilogue.Prefetch(share);
-    }
-
-    const Operand left(window, s.window.PixelBytes(), s.patches.size[1] == 1 ? 8 : s.window.columns);
-    const Operand right(weights, 128);
-    const int first_product = cursor.step ? s.steps[cursor.step - 1].products_end : 0,
-              last = step.products_end;
+  };
+  auto multiply = [&](int first_product, int end) {
+    const Operand left = p.left.In(windows + stage.index * room), right = Operand(kColumnBytes).In(weights);
     Pin(sums);
     AwaitSignal(group);
-    ForEachProduct(first_product, last, [&](int i) {
-      MultiplyAdd<T, false, false>(sums, left.At(s.products[i].left), right.At(s.products[i].right));
+    ForEachProduct<4 / S::kSheets>(first_product, end, [&](int i) {
+#pragma unroll
+      for (int sheet = 0; sheet < S::kSheets; ++sheet) {
+        MultiplyAdd<T, false, false>(sums[sheet], left.At(s.products[i].left + sheet * p.sheet_pieces),
+                                     right.At(i * (kColumns * kColumnBytes / kPieceBytes)));
+      }
     });
-    EndProducts();
     Signal(partner);
     AwaitProducts<0>();
     Pin(sums);
     SyncWarpgroup(group);
-    fetch(stage.index);
+    if (fetches) fetch(stage.index);
+    stage.Advance(s.stages);
+  };
 
-    if (writes) epilogue.Write(share, sums);
-    if (!step.completes) continue;
-    // The layers move up. What the last patch left in them is gone before this one writes a plane. Without
-    // the addition, the compiler puts the moves between the products, which then wait for each other.
-    constexpr int kLayer = S::kWidth / 2, kKept = kLayer * (kStacked - 1);
-#pragma unroll
-    for (int i = 0; i < kKept + kLayer; ++i)
-      sums[i] = i < kKept ? sums[(i + kLayer) % (kKept + kLayer)] + 0.0f : 0;
+  int index = range.first;
+  for (; index < range.end; index += range.stride) {
+    Corner patch = CornerOf(s.patches, index);
+    for (int plane = 0; plane < (kStacked > 1 ? s.PlanesRead() : 1); ++plane, ++patch.plane) {
+      for (int step = 0, product = 0; step < s.step_count;) {
+        auto multiply_step = [&] {
+          const int end = s.steps[step++].products_end;
+          multiply(product, end);
+          product = end;
+        };
+        MoveLayersUp<S::kWidth / 2>(sums);
+        while (true) {
+          receive(patch, s.steps[step]);
+          if (s.steps[step].completes) break;
+          multiply_step();
+        }
+        // Not sooner, or the prologue would lack registers and its fence would wait for these loads.
+        const bool writes = plane >= kStacked - 1;
+        S share;
+        typename Epilogue::Images images;
+        share.Locate(s, p.runs, slice, patch, 1 - kStacked, s.steps[step].phase);
+        if (writes) epilogue.Prefetch(share, images);
+        multiply_step();
+        if (!writes) continue;
+        typename S::Values values;
+        S::Arrange(sums, values);
+        epilogue.Write(share, values, images);
+      }
+    }
+  }
+  // A warpgroup with a patch fewer than the first one passes its turns.
+  for (int turn = 0;
+       index - group * static_cast<int>(gridDim.x) < range.end && turn < s.PlanesRead() * s.step_count;
+       ++turn) {
+    AwaitSignal(group);
+    Signal(partner);
   }
   if (group < partner) AwaitSignal(group);
   epilogue.End(slice);
@@ -179,19 +192,30 @@ __global__ void __launch_bounds__(kHaloThreads, 1) HaloDataKernel(const __grid_c
 // Only a kernel that has a prologue pays for its registers.
 template <template <typename> typename Epilogue, bool kHasPrologue = false>
 cudaError_t LaunchData(cudaStream_t stream, const DataSchedule& s, const HaloDataArgs& args) {
-  DataParams p{{}, args, Divisor(s.window.columns), s};
+  const int run_pitch = s.IsLine() ? Runs::kPixels : s.window.columns;
+  DataParams p{{},
+               args,
+               Divisor(s.window.columns),
+               Operand(s.window.PixelBytes(), run_pitch),
+               run_pitch * s.window.channels,
+               Runs(s),
+               s};
   if (const cudaError_t error = MapWindows(p.windows, args.in, s.shape.batch, s.window)) return error;
   const int bytes = std::max(kSummingBytes, s.WeightBytes() + kHaloGroups * s.stages * s.window.Room());
   return ForHalfType(s.shape.type, [&](auto element) {
-    auto launch = [&](auto width, auto stacked) {
-      using S = Share<decltype(element), width()>;
+    auto launch = [&](auto width, auto stacked, auto sheets) {
+      using S = Share<decltype(element), width(), sheets()>;
       return LaunchWithShared(HaloDataKernel<Epilogue<S>, S, stacked(), kHasPrologue>,
                               dim3(s.blocks, s.Slices() * s.shape.groups, s.Samples()), kHaloThreads, bytes,
                               kHaloSharedBytes, stream, p);
     };
-    if (s.stacked > 1) return s.width == 16 ? launch(Int<16>{}, Int<3>{}) : launch(Int<32>{}, Int<3>{});
-    if (s.width == 64) return launch(Int<64>{}, Int<1>{});
-    return s.width == 16 ? launch(Int<16>{}, Int<1>{}) : launch(Int<32>{}, Int<1>{});
+    auto launch_narrow = [&](auto width) {
+      if (s.stacked > 1) return launch(width, Int<3>{}, Int<1>{});
+      if (s.sheets > 1) return launch(width, Int<1>{}, Int<DataSchedule::kMostWidth / width()>{});
+      return launch(width, Int<1>{}, Int<1>{});
+    };
+    if (s.width == 64) return launch(Int<64>{}, Int<1>{}, Int<1>{});
+    return s.width == 16 ? launch_narrow(Int<16>{}) : launch_narrow(Int<32>{});
   });
 }
 

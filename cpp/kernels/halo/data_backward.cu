@@ -10,31 +10,32 @@ class ThroughActivation {
  public:
   __device__ ThroughActivation(const DataSchedule&, const HaloDataArgs& args, const Slice&) : args_(args) {}
 
-  __device__ void Prefetch(const S& share) {
-    share.Load(args_.source, source_);
-    share.Load(args_.residual, residual_);
+  struct Images {
+    typename S::Pieces source, residual, out;
+  };
+
+  __device__ void Prefetch(const S& share, Images& images) const {
+    share.Load(args_.source, images.source);
+    if (args_.residual) share.Load(args_.residual, images.residual);
   }
 
-  template <int kCount>
-  __device__ __forceinline__ void Write(const S& share, const float (&sums)[kCount]) {
+  __device__ __forceinline__ void Write(const S& share, typename S::Values& dx, Images& images) {
     WithCommon(args_.prologue.activation, [&](auto activation) {
-      S::ForEach([&](int span, int pixel) {
-        typename S::Values dx;
-#pragma unroll
-        for (int k = 0; k < S::kLength; ++k) {
-          dx[k] = activation.Gradient(source_[span][pixel][k], S::Sum(sums, span, pixel, k)) +
-                  residual_[span][pixel][k];
-        }
-        share.Store(args_.out, span, pixel, S::Piece::Round(dx));
+      S::ForEachValue([&](int span, int pixel, int k) {
+        dx[span][pixel][k] = activation.Gradient(images.source[span][pixel][k], dx[span][pixel][k]);
       });
     });
+    if (args_.residual) {
+      S::ForEachValue(
+          [&](int span, int pixel, int k) { dx[span][pixel][k] += images.residual[span][pixel][k]; });
+    }
+    share.Store(args_.out, dx, images.out);
   }
 
   __device__ void End(const Slice&) {}
 
  private:
   const HaloDataArgs& args_;
-  typename S::Pieces source_, residual_;
 };
 
 template <typename S>
@@ -47,26 +48,21 @@ class WithNormSums {
     }
   }
 
-  __device__ void Prefetch(const S& share) { share.Load(args_.source, source_); }
+  struct Images {
+    typename S::Pieces source, out;
+  };
 
-  template <int kCount>
-  __device__ __forceinline__ void Write(const S& share, const float (&sums)[kCount]) {
+  __device__ void Prefetch(const S& share, Images& images) const { share.Load(args_.source, images.source); }
+
+  __device__ __forceinline__ void Write(const S& share, typename S::Values& dy, Images& images) {
+    // The sums must be of the rounded values, or the norm's gradient would not cancel their mean.
+    share.Store(args_.out, dy, images.out);
     WithCommon(args_.prologue.activation, [&](auto activation) {
-      S::ForEach([&](int span, int pixel) {
-        if (!share.Has(span, pixel)) return;
-        typename S::Values values;
-#pragma unroll
-        for (int k = 0; k < S::kLength; ++k) values[k] = S::Sum(sums, span, pixel, k);
-        // The sums must be of the rounded values, or the norm's gradient would not cancel their mean.
-        const auto dy = S::Piece::Round(values);
-        share.Store(args_.out, span, pixel, dy);
-#pragma unroll
-        for (int k = 0; k < S::kLength; ++k) {
-          const float deviation = source_[span][pixel][k] - Vector(kCenter).Of(span, k);
-          const float before = fmaf(deviation, Vector(kGain).Of(span, k), Vector(kShift).Of(span, k));
-          const float g = activation.Gradient(before, dy[k]);
-          sums_[span][k].Merge({{g, g * deviation}});
-        }
+      S::ForEachValue([&](int span, int pixel, int k) {
+        const float deviation = images.source[span][pixel][k] - Vector(kCenter).Of(span, k);
+        const float before = fmaf(deviation, Vector(kGain).Of(span, k), Vector(kShift).Of(span, k));
+        const float g = activation.Gradient(before, images.out[span][pixel][k]);
+        if (share.IsReal(pixel)) sums_[span][k].Merge({{g, g * deviation}});
       });
     });
   }
@@ -82,7 +78,6 @@ class WithNormSums {
   }
 
   const HaloDataArgs& args_;
-  typename S::Pieces source_;
   Sums<float, kNormSums> sums_[S::kSpans][S::kLength] = {};
 };
 

@@ -12,29 +12,39 @@ class Pointwise {
     Shift().Fill(slice, args.shift, 0);
   }
 
-  __device__ void Prefetch(const S& share) { share.Load(args_.residual, pieces_); }
+  struct Images {
+    typename S::Pieces residual, out;
+  };
 
-  template <int kCount>
-  __device__ __forceinline__ void Write(const S& share, const float (&sums)[kCount]) {
-    WithCommon(args_.activation, [&](auto activation) {
-      S::ForEach([&](int span, int pixel) {
-        typename S::Values y;
-#pragma unroll
-        for (int k = 0; k < S::kLength; ++k) {
-          const float linear = fmaf(S::Sum(sums, span, pixel, k), Scale().Of(span, k), Shift().Of(span, k));
-          y[k] = activation.Value(linear + pieces_[span][pixel][k]);
-        }
-        pieces_[span][pixel] = S::Piece::Round(y);
-      });
+  __device__ void Prefetch(const S& share, Images& images) const {
+    if (args_.residual) share.Load(args_.residual, images.residual);
+  }
+
+  __device__ __forceinline__ void Write(const S& share, typename S::Values& y, Images& images) {
+    auto update = [&](auto change) {
+      S::ForEachValue([&](int span, int pixel, int k) { change(y[span][pixel][k], span, pixel, k); });
+    };
+    const bool activates = args_.activation.kind != ActivationKind::kIdentity;
+    if (!args_.scale && !args_.shift && !args_.residual && !activates)
+      return share.Store(args_.out, y, images.out);
+    update([&](float& value, int span, int, int k) {
+      value = fmaf(value, Scale().Of(span, k), Shift().Of(span, k));
     });
-    S::ForEach([&](int span, int pixel) { share.Store(args_.out, span, pixel, pieces_[span][pixel]); });
+    if (args_.residual) {
+      update([&](float& value, int span, int pixel, int k) { value += images.residual[span][pixel][k]; });
+    }
+    if (activates) {
+      WithCommon(args_.activation, [&](auto activation) {
+        update([&](float& value, int, int, int) { value = activation.Value(value); });
+      });
+    }
+    share.Store(args_.out, y, images.out);
   }
 
   __device__ void End(const Slice&) {}
 
  protected:
   const HaloDataArgs& args_;
-  typename S::Pieces pieces_;  // The residual, and then the result.
 
  private:
   static __device__ SliceValues<S>& Scale() {
@@ -53,13 +63,15 @@ class WithMoments : public Pointwise<S> {
  public:
   using Pointwise<S>::Pointwise;
 
-  template <int kCount>
-  __device__ __forceinline__ void Write(const S& share, const float (&sums)[kCount]) {
-    Pointwise<S>::Write(share, sums);
-    if (!share.is_real[0]) return;
+  __device__ __forceinline__ void Write(const S& share, typename S::Values& y,
+                                        typename Pointwise<S>::Images& images) {
+    Pointwise<S>::Write(share, y, images);
+    if (!share.IsReal(0)) return;
+    uint32_t counted = 1;
 #pragma unroll
-    for (int span = 0; span < S::kSpans; ++span)
-      running_[span].Add(this->pieces_[span], share.is_real[1] ? 3 : 1);
+    for (int pixel = 1; pixel < S::kPixels; ++pixel) counted |= share.IsReal(pixel) << pixel;
+#pragma unroll
+    for (int span = 0; span < S::kSpans; ++span) running_[span].Add(images.out[span], counted);
   }
 
   // A warp's threads move their sums to the origin of its first pixel, and can then simply be added.

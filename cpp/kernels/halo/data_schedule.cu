@@ -3,8 +3,13 @@
 namespace jcc {
 namespace {
 
-constexpr int kSquarePatch = 8, kStackedTaps = 3;
-constexpr double kSingleStageSlowdown = 1.3;
+constexpr int kSheetSide = 8, kStackedTaps = 3;
+constexpr double kSingleStageSlowdown = 1.05;
+constexpr double kCyclesPerStep = 100;  // Of the work around the products, as far as others do not hide it.
+
+struct Layout {
+  int width, stacked, sheets;
+};
 
 // One axis, from what is read to what is written.
 struct Reading {
@@ -45,10 +50,8 @@ bool AddSteps(DataSchedule& s, const Reading (&axes)[3], const TapRun (&runs)[3]
       const int row =
           runs[0].first_tap * s.shape.axes[1].kernel + runs[1].first_tap + down * axes[1].tap_step;
       for (int term = 0; term < terms; term += kTermsPerProduct) {
-        const int index = s.product_count++;
-        DataSchedule::Product& product = s.products[index];
+        DataSchedule::Product& product = s.products[s.product_count++];
         product.left = (pixel * s.window.channels + term) / kHopperChannelMultiple;
-        product.right = index / 4 * s.Columns() * 8 + index % 4 * 2;
         product.tap = row * s.shape.axes[2].kernel + runs[2].first_tap + across * axes[2].tap_step;
         product.term = channel + term;
       }
@@ -99,15 +102,17 @@ int64_t SharePatches(DataSchedule& s, const int (&patch)[3]) {
   return fastest.cycles * CeilDiv(teams, s.shape.cores);
 }
 
-void Consider(Fastest<DataSchedule>& fastest, const HaloShape& shape, bool transposed, const int (&patch)[3],
-              int width, int stacked, int chunk) {
+void Consider(Fastest<DataSchedule>& fastest, const HaloShape& shape, bool transposed, bool is_line,
+              const Layout& layout, int chunk) {
+  const auto [width, stacked, sheets] = layout;
+  const int patch[3] = {1, is_line ? 1 : kSheetSide * sheets, is_line ? kProductRows * sheets : kSheetSide};
   auto reading = [&](int i) {
     // Taps that are a whole patch apart share no pixel.
-    const bool overlap = TapSpacing(shape.axes[i]) < patch[i] || (i == 0 && stacked > 1);
+    const bool overlap = TapSpacing(shape.axes[i]) < patch[i] || (i == 0 && layout.stacked > 1);
     return Reading(shape.axes[i], transposed, overlap ? shape.axes[i].kernel : 1);
   };
   const Reading axes[3] = {reading(0), reading(1), reading(2)};
-  DataSchedule s{shape, transposed, width, stacked};
+  DataSchedule s{shape, transposed, width, stacked, sheets};
   s.window = {patch[1] + (axes[1].longest - 1) * axes[1].spacing,
               patch[2] + (axes[2].longest - 1) * axes[2].spacing, chunk};
   s.window.image_channels = shape.groups * s.ChannelsRead();
@@ -121,9 +126,9 @@ void Consider(Fastest<DataSchedule>& fastest, const HaloShape& shape, bool trans
   if (!CanFetch(s.window) || !FillTables(s, axes)) return;
   s.stages = std::min(kMostStages, (kHaloSharedBytes - s.WeightBytes()) / kHaloGroups / s.window.Room());
   if (s.stages < 1) return;
-  const double adding = s.product_count * ProductCycles(s.Columns());
-  const double fetching = s.step_count * s.window.Bytes() / kFetchedBytesPerCycle;
-  const double cycles = std::max(adding, fetching) + s.step_count * kCyclesPerFetch;
+  const double bytes = s.step_count * s.window.Bytes();
+  const double cycles =
+      BusyCycles(sheets * s.product_count, s.Columns(), bytes) + s.step_count * kCyclesPerStep;
   const int64_t turns = SharePatches(s, patch);
   s.cycles = turns * kHaloGroups * cycles * (s.stages == 1 ? kSingleStageSlowdown : 1);
   fastest.Consider(s, s.cycles);
@@ -139,13 +144,17 @@ std::optional<DataSchedule> ScheduleData(const HaloShape& shape, bool transposed
   const int read = transposed ? shape.outs : shape.ins, written = transposed ? shape.ins : shape.outs;
   auto is_half_empty = [](int size, int channels) { return size > 16 && size >= 2 * channels; };
   Fastest<DataSchedule> fastest;
-  for (const int rows : {kSquarePatch, 1}) {
+  for (const bool is_line : {false, true}) {
     for (const int width : {64, 32, 16}) {
       for (const int chunk : {64, 32, 16}) {
         if (is_half_empty(width, written) || is_half_empty(chunk, read)) continue;
-        const int patch[3] = {1, rows, kProductRows / rows};
-        Consider(fastest, shape, transposed, patch, width, 1, chunk);
-        if (may_stack && width < 64) Consider(fastest, shape, transposed, patch, width, kStackedTaps, chunk);
+        auto consider = [&](int stacked, int sheets) {
+          Consider(fastest, shape, transposed, is_line, {width, stacked, sheets}, chunk);
+        };
+        consider(1, 1);
+        if (width == DataSchedule::kMostWidth) continue;
+        consider(1, DataSchedule::kMostWidth / width);
+        if (may_stack) consider(kStackedTaps, 1);
       }
     }
   }

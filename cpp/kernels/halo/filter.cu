@@ -1,8 +1,8 @@
-// wgrad. One warpgroup fetches tiles of x and dy, applies the prologue and sums dy. The others keep the job's
+// wgrad. One warpgroup fetches tiles of x and dy and applies the prologue. The others keep the job's
 // sums in registers through all of the block's tiles. The blocks' sums are then merged in a fixed order.
-#include "kernels/common/reduce.cuh"
+#include "kernels/halo/channel_sums.cuh"
 #include "kernels/halo/halo.h"
-#include "kernels/halo/windows.cuh"
+#include "kernels/halo/prologue.cuh"
 
 namespace jcc {
 namespace {
@@ -58,98 +58,69 @@ struct Ring {
   Arrival fetched[kMostStages], prepared[kMostStages], used[kMostStages];
 };
 
-template <typename T>
-__device__ void AddTile(const FilterSchedule& s, const Job& job, uint8_t* dy, float (&sums)[kPieceChannels]) {
-  const int first = job.RowsAbove(s) * s.dy.columns, pixels = s.x.rows * s.dy.columns;
-  WindowWalk(s.dy).ForEach<T, 4>(dy, first + pixels, [&](int pixel, const auto& piece, T*) {
-    if (pixel < first) return;
-#pragma unroll
-    for (int k = 0; k < kPieceChannels; ++k) sums[k] += piece[k];
-  });
-}
-
-// The ring's memory must be free.
-__device__ void WriteDySums(const Params& p, const Job& job, const float (&sums)[kPieceChannels]) {
-  const FilterSchedule& s = p.schedule;
-  float* of_pixels = reinterpret_cast<float*>(AlignedSharedMemory());
-  const WindowWalk walk(s.dy);
-#pragma unroll
-  for (int k = 0; k < kPieceChannels; ++k)
-    of_pixels[walk.first_pixel * s.dy.channels + walk.channel + k] = sums[k];
-  SyncWarpgroup(kAddingGroups);
-  const int channel = threadIdx.x % kGroupThreads;
-  if (channel >= min(s.dy.channels, s.shape.outs - job.first_out)) return;
-  float total = 0;
-  for (int pixel = 0; pixel < walk.pixels_per_stride; ++pixel)
-    total += of_pixels[pixel * s.dy.channels + channel];
-  float* part = p.args.workspace + s.Weights() * gridDim.y + int64_t{s.AllOuts()} * blockIdx.y;
-  part[job.group * s.shape.outs + job.first_out + channel] = total;
-}
+__device__ float* OwnPart(const Params& p) { return p.args.workspace + blockIdx.y * p.schedule.PartSize(); }
 
 template <typename T>
 __device__ void Supply(const Params& p, const Job& job, Ring& ring, int tiles) {
   const FilterSchedule& s = p.schedule;
   uint8_t* memory = AlignedSharedMemory();
-  const bool sums_dy = p.args.dy_sums && job.sums_dy, fetches = threadIdx.x % kGroupThreads == 0;
+  const bool fetches = WarpInGroup() == 0;
   int next_tile = blockIdx.y;
   Stage next;
   auto fetch = [&] {
-    if (fetches && next_tile < tiles) {
-      const Corner tile = CornerOf(s.tiles, next_tile);
-      Arrival& arrival = ring.fetched[next.index];
-      uint8_t* x = memory + next.index * s.StageBytes();
-      ring.used[next.index].Wait(next.use - 1);
+    if (!fetches || next_tile >= tiles) return;
+    const Corner tile = CornerOf(s.tiles, next_tile);
+    Arrival& arrival = ring.fetched[next.index];
+    uint8_t* x = memory + next.index * s.StageBytes();
+    ring.used[next.index].Wait(next.use - 1);
+    if (IsElected()) {
       arrival.Expect(s.x.Bytes() + s.dy.Bytes());
       arrival.Fetch(x, p.x_windows, job.XCorner(s, tile));
       arrival.Fetch(x + s.x.Room(), p.dy_windows, job.DyCorner(s, tile));
     }
-    __syncwarp();
     next_tile += gridDim.y;
     next.Advance(s.stages);
   };
   for (int i = 1; i < s.stages; ++i) fetch();
 
-  float sums[kPieceChannels] = {};
-  Stage stage, last;
-  for (int tile = blockIdx.y; tile < tiles; tile += gridDim.y, last = stage, stage.Advance(s.stages)) {
-    uint8_t* x = memory + stage.index * s.StageBytes();
+  Stage stage;
+  for (int tile = blockIdx.y; tile < tiles; tile += gridDim.y, stage.Advance(s.stages)) {
     if (p.args.prologue.Acts()) {
       ApplyPrologue<T, 4>(p.args.prologue, s.x, p.x_columns, s.shape.batch,
-                          job.XCorner(s, CornerOf(s.tiles, tile)), x, ring.fetched[stage.index], stage.use);
-    } else {
-      ring.fetched[stage.index].Wait(stage.use);
+                          job.XCorner(s, CornerOf(s.tiles, tile)), memory + stage.index * s.StageBytes(),
+                          ring.fetched[stage.index], stage.use);
+      ring.prepared[stage.index].Arrive();
     }
-    if (sums_dy) AddTile<T>(s, job, x + s.x.Room(), sums);
-    ring.prepared[stage.index].Arrive();
     fetch();
   }
-  if (!sums_dy) return;
-  ring.used[last.index].Wait(last.use);
-  SyncWarpgroup(kAddingGroups);  // The wait implies this, but only by way of the other warpgroups.
-  WriteDySums(p, job, sums);
 }
 
 template <int kCount>
 __device__ __forceinline__ void WriteProduct(const Params& p, const Job& job, int product,
                                              const float (&sums)[kCount]) {
   const FilterSchedule& s = p.schedule;
-  const int thread = threadIdx.x % kGroupThreads, out_shift = __ffs(s.dy.channels) - 1;
+  const int thread = threadIdx.x % kGroupThreads;
+  const int in_shift = __ffs(s.x.channels) - 1, out_shift = __ffs(s.dy.channels) - 1;
   const int64_t tap_size = s.shape.ins * s.AllOuts(), row_size = s.shape.axes[2].kernel * tap_size;
-  float* part = p.args.workspace + blockIdx.y * s.Weights() + job.group * s.shape.outs +
-                (job.depth_tap * s.shape.axes[1].kernel + job.down.first_tap) * row_size;
+  // A warp's 16 rows are of one tap, and so are each 16 columns.
+  const int row = product * kProductRows + thread / 32 * 16 + thread % 32 / 4;
+  const int across = row >> in_shift, in = job.first_in + (row & (s.x.channels - 1));
+  if (across >= job.across.count) return;
+  float* first = OwnPart(p) + (job.depth_tap * s.shape.axes[1].kernel + job.down.first_tap) * row_size +
+                 (job.across.first_tap + across * s.across.step) * tap_size + in * s.AllOuts() +
+                 job.group * s.shape.outs + job.first_out + thread % 4 * 2;
+  const int64_t down_stride = s.down.step * row_size;
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = product * kProductRows + thread / 32 * 16 + half * 8 + thread % 32 / 4;
-    const int across = row / s.x.channels, in = job.first_in + row % s.x.channels;
-    if (across >= job.across.count || in >= s.shape.ins) continue;
-    float* line = part + (job.across.first_tap + across * s.across.step) * tap_size + in * s.AllOuts();
+  for (int column = 0; column < 2 * kCount; column += 16) {
+    const int down = s.down.longest - 1 - (column >> out_shift), out = column & (s.dy.channels - 1);
+    float* square = first + down * down_stride + out;
+    const int outs_left = Within(down, job.down.count) ? s.shape.outs - job.first_out - out : 0;
 #pragma unroll
-    for (int i = 0; i < kCount; i += 4) {
-      const int down = s.down.longest - 1 - (2 * i >> out_shift);
-      const int out = job.first_out + (2 * i & (s.dy.channels - 1)) + thread % 4 * 2;
-      if (!Within(down, job.down.count) || out >= s.shape.outs) continue;
-      Pack<float, 2>{{sums[i + 2 * half], sums[i + 2 * half + 1]}}.Store(line +
-                                                                         down * s.down.step * row_size + out);
+    for (int i = 0; i < 4; ++i) {
+      const int lower = i % 2 * 8, further = i / 2 * 8;
+      const Pack<float, 2> pair{{sums[column / 2 + 2 * i], sums[column / 2 + 2 * i + 1]}};
+      if ((in + lower < s.shape.ins) & (further < outs_left))
+        pair.Store(square + lower * s.AllOuts() + further);
     }
   }
 }
@@ -166,30 +137,37 @@ __device__ void Accumulate(const Params& p, const Job& job, Ring& ring, int tile
   const int dy_advance = kTermsPerProduct * s.dy.channels / kPieceChannels;
   const int product_advance = kProductRows / kPieceChannels * s.across.spacing;
   float sums[kProducts][kColumns / 2] = {};
+  const bool sums_dy = p.args.dy_sums && job.sums_dy;
+  ChannelSums<T, kAddingGroups> dy_sums(s.dy, s.x.rows * s.dy.columns);
+  const int own_dy = s.x.Room() + job.RowsAbove(s) * s.dy.columns * s.dy.PixelBytes();
+  Arrival* ready = p.args.prologue.Acts() ? ring.prepared : ring.fetched;
   Stage stage;
   for (int tile = blockIdx.y; tile < tiles; tile += gridDim.y, stage.Advance(s.stages)) {
     const uint8_t* x = memory + stage.index * s.StageBytes();
-    const Operand left(x, s.x.PixelBytes(), x_half, s.across.spacing);
-    const Operand right(x + s.x.Room(), s.dy.PixelBytes(), 8, s.down.spacing * s.dy.columns);
-    ring.prepared[stage.index].Wait(stage.use);
-#pragma unroll
-    for (int i = 0; i < kProducts; ++i) Pin(sums[i]);
+    const Operand left = Operand(s.x.PixelBytes(), x_half, s.across.spacing).In(x);
+    const Operand right = Operand(s.dy.PixelBytes(), 8, s.down.spacing * s.dy.columns).In(x + s.x.Room());
+    ready[stage.index].Wait(stage.use);
+    Pin(sums);
+    dy_sums.Pin();
+    if (sums_dy) dy_sums.Add(x + own_dy, group);
 #pragma unroll
     for (int i = 0; i < kProducts; ++i) {
       const int product = i * kAddingGroups + group;
-      ForEachProduct(0, product < products ? turns : 0, [&](int turn) {
+      ForEachProduct<4>(0, product < products ? turns : 0, [&](int turn) {
         MultiplyAdd<T, true, true>(sums[i], left.At(product * product_advance + turn * x_advance),
                                    right.At(turn * dy_advance));
       });
     }
-    EndProducts();
     AwaitProducts<0>();
-#pragma unroll
-    for (int i = 0; i < kProducts; ++i) Pin(sums[i]);
+    dy_sums.Pin();
+    Pin(sums);
     ring.used[stage.index].Arrive();
   }
 #pragma unroll
   for (int i = 0; i < kProducts; ++i) WriteProduct(p, job, i * kAddingGroups + group, sums[i]);
+  if (!sums_dy) return;
+  dy_sums.Write(OwnPart(p) + s.Weights() + job.group * s.shape.outs + job.first_out,
+                min(s.dy.channels, s.shape.outs - job.first_out));
 }
 
 template <typename T, int kColumns>
@@ -199,8 +177,9 @@ __global__ void __launch_bounds__(kHaloThreads, 1) HaloFilterKernel(const __grid
     ring.fetched[threadIdx.x].Initialise();
     ring.prepared[threadIdx.x].Initialise(kGroupThreads / 32);
     ring.used[threadIdx.x].Initialise(kAddingGroups * kGroupThreads / 32);
-    PublishShared();
   }
+  ChannelSums<T, kAddingGroups>::Prepare();
+  PublishShared();
   __syncthreads();
   const Job job(p.schedule);
   const int group = Warpgroup(), tiles = p.schedule.shape.batch * p.schedule.tiles.PerSample();
@@ -231,17 +210,9 @@ cudaError_t HaloFilterGradient(cudaStream_t stream, const FilterSchedule& s, con
   Params p{{}, {}, args, Divisor(s.x.columns), s};
   if (const cudaError_t error = MapWindows(p.x_windows, args.x, s.shape.batch, s.x)) return error;
   if (const cudaError_t error = MapWindows(p.dy_windows, args.dy, s.shape.batch, s.dy)) return error;
-  return ForHalfType(s.shape.type, [&](auto element) {
-    using T = decltype(element);
-    using Sum = Sums<float, 1>;
-    if (const cudaError_t error = Launch<T>(stream, p)) return error;
-    (args.wide ? MergeParts<Sum> : MergeParts<Sum, T>)(stream, args.workspace, s.blocks, s.Weights(),
-                                                       args.dw);
-    if (args.dy_sums) {
-      MergeParts<Sum>(stream, args.workspace + s.Weights() * s.blocks, s.blocks, s.AllOuts(), args.dy_sums);
-    }
-    return cudaGetLastError();
-  });
+  const cudaError_t error =
+      ForHalfType(s.shape.type, [&](auto element) { return Launch<decltype(element)>(stream, p); });
+  return error ? error : MergeFilterParts(stream, s, args);
 }
 
 }  // namespace jcc

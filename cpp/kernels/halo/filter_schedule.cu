@@ -5,6 +5,7 @@ namespace {
 
 constexpr int kTileColumns = 8, kLeastStages = 3, kColumnMultiple = 32;
 constexpr int kLeastPixelsPerBlock = 256;  // With fewer, a block's sums cost more to merge than to make.
+constexpr double kCyclesPerTile = 300;
 
 bool SetTaps(FilterSchedule::Taps& taps, const WindowAxis& axis, int most_taps) {
   const std::vector<TapRun> runs = RunsOf(axis, most_taps);
@@ -69,8 +70,7 @@ void Consider(Fastest<FilterSchedule>& fastest, const HaloShape& shape, bool is_
   s.blocks =
       std::clamp<int>(shape.cores / s.jobs, 1, CeilDiv(tiles, CeilDiv(kLeastPixelsPerBlock, rows * columns)));
   const int products = rows * columns / kTermsPerProduct * CeilDiv(s.across.longest, taps_per_product);
-  const double fetching = (s.x.Bytes() + s.dy.Bytes()) / kFetchedBytesPerCycle;
-  const double cycles = std::max(products * ProductCycles(s.columns), fetching) + kCyclesPerFetch;
+  const double cycles = BusyCycles(products, s.columns, s.x.Bytes() + s.dy.Bytes()) + kCyclesPerTile;
   s.cycles = cycles * (CeilDiv(tiles, s.blocks) + 1) * CeilDiv(s.jobs, shape.cores);
   fastest.Consider(s, s.cycles);
 }

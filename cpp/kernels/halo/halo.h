@@ -48,4 +48,7 @@ struct HaloFilterArgs {
 cudaError_t HaloFilterGradient(cudaStream_t stream, const FilterSchedule& schedule,
                                const HaloFilterArgs& args);
 
+// Its last step.
+cudaError_t MergeFilterParts(cudaStream_t stream, const FilterSchedule& schedule, const HaloFilterArgs& args);
+
 }  // namespace jcc

@@ -1,6 +1,7 @@
 // A thread's share of a patch, as the epilogues of fprop and dgrad see it.
 #pragma once
 
+#include "kernels/common/activation.cuh"
 #include "kernels/common/reduce.cuh"
 #include "kernels/halo/halo.h"
 #include "kernels/halo/windows.cuh"
@@ -20,20 +21,31 @@ struct Slice {
         image_channels(s.shape.groups * s.ChannelsWritten()) {}
 };
 
-// A thread has two pixels, and of each kSpans pieces of adjacent channels. The weights' columns are shuffled
-// to make them adjacent.
-template <typename Element, int kSliceWidth>
-struct Share {
-  using T = Element;
-  static constexpr int kWidth = kSliceWidth, kLength = kWidth == 16 ? 4 : 8;
-  static constexpr int kSpanWidth = 4 * kLength, kSpans = kWidth / kSpanWidth;
-  using Piece = Pack<T, kLength>;
-  using Pieces = Piece[kSpans][2];
-  using Values = float[kLength];
+// A sheet is 8 runs of adjacent pixels. They follow each other down the result, or else along a line.
+struct Runs {
+  static constexpr int kPixels = 8;
+  int rows, columns;  // From one to the next, in a patch.
+  int step;           // Either of the two, in the result.
+  int64_t elements;
 
-  int64_t offsets[2];
-  bool is_real[2];  // The second pixel is only if the first is.
-  int channels_left;
+  explicit Runs(const DataSchedule& s)
+      : rows(!s.IsLine()),
+        columns(s.IsLine() ? kPixels : 0),
+        step(rows * s.written_strides[1] + columns * s.written_strides[2]),
+        elements(int64_t{step} * (s.IsLine() ? 1 : s.written[2]) * s.shape.groups * s.ChannelsWritten()) {}
+};
+
+// A thread has two pixels of each sheet, and of each pixel kSpans pieces of adjacent channels. The weights'
+// columns are shuffled to make them adjacent.
+template <typename Element, int kSliceWidth, int kSheetCount>
+class Share {
+ public:
+  using T = Element;
+  static constexpr int kWidth = kSliceWidth, kSheets = kSheetCount, kPixels = 2 * kSheets;
+  static constexpr int kLength = kWidth == 16 ? 4 : 8, kSpanWidth = 4 * kLength, kSpans = kWidth / kSpanWidth;
+  using Piece = Pack<T, kLength>;
+  using Pieces = Piece[kSpans][kPixels];
+  using Values = float[kSpans][kPixels][kLength];
 
   static __device__ int Channel(int span) { return span * kSpanWidth + threadIdx.x % 4 * kLength; }
 
@@ -43,48 +55,73 @@ struct Share {
   }
 
   template <int kCount>
-  static __device__ float Sum(const float (&sums)[kCount], int span, int pixel, int k) {
-    return sums[span * 2 * kLength + k / 2 * 4 + pixel * 2 + k % 2];
-  }
-
-  __device__ void Locate(const DataSchedule& s, const Slice& slice, const Corner& patch,
-                         const uint8_t (&phase)[3]) {
-    const int thread = threadIdx.x % kGroupThreads, plane = patch.plane * s.written_strides[0] + phase[0];
-#pragma unroll
-    for (int pixel = 0; pixel < 2; ++pixel) {
-      const int eighth = thread / 32 * 2 + pixel, is_line = s.patches.size[1] == 1;
-      const int row = (patch.row + (is_line ? 0 : eighth)) * s.written_strides[1] + phase[1];
-      const int column =
-          (patch.column + (is_line ? eighth * 8 : 0) + thread % 32 / 4) * s.written_strides[2] + phase[2];
-      const uint32_t index =
-          (uint32_t(patch.sample * s.written[0] + plane) * s.written[1] + row) * s.written[2];
-      is_real[pixel] = plane < s.written[0] && row < s.written[1] && column < s.written[2];
-      offsets[pixel] = int64_t{index + column} * slice.image_channels + (slice.in_image + Channel(0));
-    }
-    channels_left = slice.count - Channel(0);
-  }
-
-  __device__ bool Has(int span, int pixel) const {
-    return is_real[pixel] && span * kSpanWidth < channels_left;
-  }
-
-  // Zeros for an image that is not given.
-  __device__ void Load(const void* image, Pieces& pieces) const {
-    ForEach([&](int span, int pixel) {
-      const T* source = static_cast<const T*>(image) + offsets[pixel] + span * kSpanWidth;
-      pieces[span][pixel] = Piece::LoadOrZero(image && Has(span, pixel), source);
+  static __device__ void Arrange(const float (&sums)[kSheets][kCount], Values& values) {
+    ForEachValue([&](int span, int pixel, int k) {
+      values[span][pixel][k] = sums[pixel / 2][span * 2 * kLength + k / 2 * 4 + pixel % 2 * 2 + k % 2];
     });
   }
 
-  __device__ void Store(void* image, int span, int pixel, const Piece& piece) const {
-    if (Has(span, pixel)) piece.Store(static_cast<T*>(image) + offsets[pixel] + span * kSpanWidth);
+  __device__ void Locate(const DataSchedule& s, const Runs& runs, const Slice& slice, const Corner& patch,
+                         int depth, const uint8_t (&phase)[3]) {
+    const int run = threadIdx.x % kGroupThreads / 32 * 2, in_run = threadIdx.x % 32 / 4;
+    const int plane = (patch.plane + depth) * s.written_strides[0] + phase[0];
+    const int row = (patch.row + run * runs.rows) * s.written_strides[1] + phase[1];
+    const int column = (patch.column + run * runs.columns + in_run) * s.written_strides[2] + phase[2];
+    const uint32_t index =
+        (uint32_t(patch.sample * s.written[0] + plane) * s.written[1] + row) * s.written[2];
+    offset_ = int64_t{index + column} * slice.image_channels + (slice.in_image + Channel(0));
+    const bool is_inside = (plane < s.written[0]) & (row < s.written[1]) & (column < s.written[2]);
+    const int ahead = runs.rows ? s.written[1] - row : s.written[2] - column;
+    room_ = is_inside ? ahead : 0;
+    run_step_ = runs.step;
+    run_stride_ = runs.elements;
+    channels_left_ = slice.count - Channel(0);
+  }
+
+  // A pixel is only if those before it are.
+  __device__ bool IsReal(int pixel) const { return RunOf(pixel) * run_step_ < room_; }
+  __device__ bool Has(int span, int pixel) const {
+    return IsReal(pixel) && span * kSpanWidth < channels_left_;
+  }
+
+  __device__ void Load(const void* image, Pieces& pieces) const {
+    ForEach([&](int span, int pixel) {
+      pieces[span][pixel] =
+          Piece::LoadOrZero(Has(span, pixel), static_cast<const T*>(image) + Offset(span, pixel));
+    });
+  }
+
+  // Leaves the rounded values in `pieces`.
+  __device__ void Store(void* image, const Values& values, Pieces& pieces) const {
+    ForEach([&](int span, int pixel) {
+      pieces[span][pixel] = Piece::Round(values[span][pixel]);
+      if (Has(span, pixel)) pieces[span][pixel].Store(static_cast<T*>(image) + Offset(span, pixel));
+    });
   }
 
   template <typename Use>
   static __device__ __forceinline__ void ForEach(Use use) {
 #pragma unroll
-    for (int i = 0; i < 2 * kSpans; ++i) use(i / 2, i % 2);
+    for (int i = 0; i < kSpans * kPixels; ++i) use(i / kPixels, i % kPixels);
   }
+
+  template <typename Use>
+  static __device__ __forceinline__ void ForEachValue(Use use) {
+    ForEach([&](int span, int pixel) {
+#pragma unroll
+      for (int k = 0; k < kLength; ++k) use(span, pixel, k);
+    });
+  }
+
+ private:
+  static __device__ int RunOf(int pixel) { return pixel / 2 * 8 + pixel % 2; }
+  __device__ int64_t Offset(int span, int pixel) const {
+    return offset_ + RunOf(pixel) * run_stride_ + span * kSpanWidth;
+  }
+
+  int64_t offset_, run_stride_;
+  int room_, run_step_;  // In pixels of the image, along the way that the runs follow each other.
+  int channels_left_;
 };
 
 // A value for each of a slice's channels, in shared memory.
@@ -132,7 +169,7 @@ __device__ __forceinline__ void WriteSlicePart(const Slice& slice, void* workspa
   __syncthreads();
   if (threadIdx.x >= slice.count) return;
   State total{};
-#pragma unroll
+#pragma unroll 2
   for (int warp = 0; warp < kHaloWarps; ++warp) total.Merge(states[warp][threadIdx.x]);
 #pragma unroll
   for (int field = 0; field < State::kFields; ++field) {

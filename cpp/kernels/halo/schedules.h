@@ -11,8 +11,10 @@ namespace jcc {
 
 constexpr int kHaloSharedBytes = 224 * 1024;
 constexpr int kHaloGroups = 4, kHaloThreads = kHaloGroups * kGroupThreads;
-constexpr int kMostStages = 8;
-constexpr int kProductRows = 64;
+constexpr int kMostStages = 8, kMostWindowBytes = 64 * 1024;
+constexpr int kProductRows = 64, kColumnBytes = kTermsPerProduct * 2;
+
+constexpr int SwizzledRoom(int bytes) { return CeilDiv(bytes, kSwizzlePeriod) * kSwizzlePeriod; }
 
 struct HaloShape {
   DType type;  // float16 or bfloat16.
@@ -31,7 +33,7 @@ struct Window {
 
   constexpr int PixelBytes() const { return channels * 2; }
   constexpr int Bytes() const { return rows * columns * PixelBytes(); }
-  constexpr int Room() const { return CeilDiv(Bytes(), kSwizzlePeriod) * kSwizzlePeriod; }
+  constexpr int Room() const { return SwizzledRoom(Bytes()); }
 };
 
 // Equal boxes that cover a batch of images, numbered along the rows.
@@ -48,10 +50,10 @@ struct TapRun {
   int origin;  // The pixel that the first one reads for the first output.
 };
 
-// fprop and dgrad. A warpgroup makes a patch of 64 pixels and `width` channels, in steps. A step fetches a
-// window and adds some products to the patch, whose left sides start at their taps' pixels of that window.
+// fprop and dgrad. A warpgroup makes a patch of `width` channels, in steps. A step fetches a window and adds
+// some products to the patch, whose left sides start at their taps' pixels of that window.
 struct DataSchedule {
-  static constexpr int kMostSteps = 64, kMostProducts = 320;
+  static constexpr int kMostSteps = 64, kMostProducts = 320, kMostWidth = 64;
 
   struct Step {
     int16_t origin[3], channel;  // Of the window, from the patch's corner.
@@ -60,8 +62,8 @@ struct DataSchedule {
     uint8_t phase[3];  // With strides, dgrad writes one patch for each remainder of a pixel's position.
   };
   struct Product {
-    uint16_t left, right;  // In 16-byte pieces of the window and of the weights.
-    uint16_t tap, term;    // Where the right side lies in the kernel.
+    uint32_t left;       // In 16-byte pieces of the window.
+    uint16_t tap, term;  // Where the right side lies in the kernel.
   };
 
   HaloShape shape;
@@ -70,6 +72,9 @@ struct DataSchedule {
   // 3 makes the taps in depth further columns of each product, which keeps the tensor cores busy in spite of
   // few channels. A patch then goes down through some planes, and each plane that it reads feeds three.
   int stacked;
+  // A sheet is the 64 pixels of one product: 8 by 8, or on a line. A narrow patch may have several, one after
+  // the other, which share the work around the products.
+  int sheets;
   Window window;
   Boxes patches;
   int written[3], written_strides[3];
@@ -85,9 +90,9 @@ struct DataSchedule {
   constexpr int Slices() const { return CeilDiv(ChannelsWritten(), width); }
   constexpr int Samples() const { return shape.per_sample ? shape.batch : 1; }
   constexpr int Columns() const { return width * stacked; }
-
-  // Four products share the 128-byte rows of a tile.
-  constexpr int WeightBytes() const { return CeilDiv(product_count, 4) * Columns() * 128; }
+  constexpr int PlanesRead() const { return patches.size[0] + stacked - 1; }
+  constexpr bool IsLine() const { return patches.size[1] == 1; }
+  constexpr int WeightBytes() const { return SwizzledRoom(product_count * Columns() * kColumnBytes); }
 };
 
 // wgrad. A product's terms are 16 pixels. Its rows are channels of x at several taps along the width, and its
@@ -122,7 +127,8 @@ struct FilterSchedule {
     return int64_t{shape.axes[0].kernel} * shape.axes[1].kernel * shape.axes[2].kernel * shape.ins *
            AllOuts();
   }
-  constexpr int64_t PartBytes() const { return (Weights() + AllOuts()) * sizeof(float); }
+  constexpr int64_t PartSize() const { return Weights() + AllOuts(); }  // The sums of dy come last.
+  constexpr int64_t PartBytes() const { return PartSize() * sizeof(float); }
 };
 
 // The fastest by a model of the cycles, or nothing if none fits shared memory and the tables.

@@ -8,11 +8,13 @@
 
 namespace jcc {
 
-constexpr double kFetchedBytesPerCycle = 24;  // From the L2 cache, for each core.
-constexpr double kCyclesPerFetch = 300;       // For all that a warpgroup does between two windows' products.
-
-// A product waits for the tensor cores or for shared memory.
-constexpr double ProductCycles(int columns) { return std::max(columns / 2, 16 + columns / 4); }
+// Of the busiest of the tensor cores, shared memory and the way from the L2 cache.
+constexpr double BusyCycles(int products, int columns, double fetched_bytes) {
+  constexpr double kSharedBytesPerCycle = 128, kFetchedBytesPerCycle = 24;
+  const double shared_bytes = products * (kProductRows + columns) * kColumnBytes + fetched_bytes;
+  return std::max(
+      {products * columns / 2.0, shared_bytes / kSharedBytesPerCycle, fetched_bytes / kFetchedBytesPerCycle});
+}
 
 // A window takes every stride-th pixel, so taps share one only if they are a multiple of the stride apart.
 inline int TapStep(const WindowAxis& axis) { return axis.stride / std::gcd(axis.stride, axis.dilation); }
@@ -32,10 +34,10 @@ inline std::vector<TapRun> RunsOf(const WindowAxis& axis, int most_taps) {
   return runs;
 }
 
-// The limits of bulk copies.
+// The limits of bulk copies and of the prologue.
 inline bool CanFetch(const Window& window) {
   constexpr int kLongestSide = 256, kLongestStride = 8;
-  return window.rows * window.strides[1] <= kLongestSide &&
+  return window.Bytes() <= kMostWindowBytes && window.rows * window.strides[1] <= kLongestSide &&
          window.columns * window.strides[2] <= kLongestSide &&
          std::max(window.strides[1], window.strides[2]) <= kLongestStride;
 }

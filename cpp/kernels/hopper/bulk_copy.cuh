@@ -54,6 +54,13 @@ struct Corner {
   int sample, plane, row, column, channel;
 };
 
+// True in one thread of the warp, all of which must call it.
+__device__ inline bool IsElected() {
+  uint32_t is_elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(is_elected));
+  return is_elected;
+}
+
 // Lets bulk copies and tensor cores see what this thread wrote to shared memory.
 __device__ inline void PublishShared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

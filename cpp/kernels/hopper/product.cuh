@@ -52,8 +52,8 @@ class ProductTile {
 #pragma unroll 1
     for (int step = 0, now = 0, last = 0, round = 0; step < p_.steps; ++step) {
       Arrived(now).Wait(round);
-      const Operand side(Stage(now) + first_row * kPanelRowBytes, kPanelRowBytes);
-      const Operand matrix(Stage(now) + kTallBytes, kPanelRowBytes);
+      const Operand side = Operand(kPanelRowBytes).In(Stage(now) + first_row * kPanelRowBytes);
+      const Operand matrix = Operand(kPanelRowBytes).In(Stage(now) + kTallBytes);
       BeginProducts();
 #pragma unroll
       for (int term = 0; term < kPanel; term += kTermsPerProduct) {

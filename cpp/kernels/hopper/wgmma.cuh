@@ -9,11 +9,18 @@
 
 namespace jcc {
 
-// The compiler must see that this is the same in a whole warp, or it makes each product wait for the last.
+// The compiler must see that these are the same in a whole warp, or it makes each product wait for the last.
 __device__ inline int Warpgroup() { return __shfl_sync(~0u, threadIdx.x / kGroupThreads, 0); }
+__device__ inline int WarpInGroup() { return __shfl_sync(~0u, threadIdx.x / 32 % 4, 0); }
 
 __device__ inline void SyncWarpgroup(int group) {
   asm volatile("bar.sync %0, %1;" ::"r"(group + 1), "n"(kGroupThreads) : "memory");
+}
+
+// Of the block's first so many.
+template <int kGroups>
+__device__ void SyncWarpgroups() {
+  asm volatile("bar.sync 8, %0;" ::"n"(kGroups * kGroupThreads) : "memory");
 }
 
 // Lets one warpgroup wait for another, at one of the barriers that SyncWarpgroup leaves free.
@@ -30,12 +37,15 @@ __device__ inline void Signal(int barrier) {
 struct Operand {
   uint32_t place, layout;
 
-  __device__ Operand(const void* tile, int row_bytes, int rows_per_group = 8, int rows_per_panel = 0)
-      : place(SharedAddress(tile) / 16 | rows_per_panel * row_bytes / 16 << 16),
-        layout(rows_per_group * row_bytes / 16 | (row_bytes == 128  ? 1u
-                                                  : row_bytes == 64 ? 2u
-                                                                    : 3u)
-                                                     << 30) {}
+  constexpr explicit Operand(int row_bytes, int rows_per_group = 8, int rows_per_panel = 0)
+      : place(rows_per_panel * row_bytes / 16 << 16),
+        layout(rows_per_group * row_bytes / 16 | (3u - row_bytes / 64) << 30) {}
+
+  __device__ Operand In(const void* tile) const {
+    Operand placed = *this;
+    placed.place |= SharedAddress(tile) / 16;
+    return placed;
+  }
 
   // The descriptor, so many 16-byte pieces into the tile.
   __device__ uint64_t At(uint32_t pieces) const {
@@ -49,6 +59,7 @@ struct Operand {
 #define JCC_EIGHT(i)                                                                         \
   "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), "+f"(sums[i + 4]), \
       "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
+#define JCC_SUMS_4 "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
 #define JCC_SUMS_8 JCC_EIGHT(0)
 #define JCC_SUMS_16 JCC_SUMS_8, JCC_EIGHT(8)
 #define JCC_SUMS_24 JCC_SUMS_16, JCC_EIGHT(16)
@@ -57,7 +68,8 @@ struct Operand {
 #define JCC_SUMS_64 JCC_SUMS_48, JCC_EIGHT(48), JCC_EIGHT(56)
 #define JCC_SUMS_80 JCC_SUMS_64, JCC_EIGHT(64), JCC_EIGHT(72)
 #define JCC_SUMS_96 JCC_SUMS_80, JCC_EIGHT(80), JCC_EIGHT(88)
-#define JCC_NAMES_8 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define JCC_NAMES_4 "%0,%1,%2,%3"
+#define JCC_NAMES_8 JCC_NAMES_4 ",%4,%5,%6,%7"
 #define JCC_NAMES_16 JCC_NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define JCC_NAMES_24 JCC_NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23"
 #define JCC_NAMES_32 JCC_NAMES_24 ",%24,%25,%26,%27,%28,%29,%30,%31"
@@ -77,7 +89,8 @@ struct Operand {
 // Twice kCount columns. A tile has a row for each row or column of the product, or else for each term.
 template <typename T, bool kLeftRowPerTerm, bool kRightRowPerTerm, int kCount>
 __device__ __forceinline__ void MultiplyAdd(float (&sums)[kCount], uint64_t left, uint64_t right) {
-  static_assert(kCount <= 96 && kCount % (kCount < 32 ? 8 : 16) == 0);
+  static_assert(kCount == 4 || (kCount <= 96 && kCount % (kCount < 32 ? 8 : 16) == 0));
+  JCC_PRODUCT(8, 4, "%4, %5, 1, 1, 1, %6, %7");
   JCC_PRODUCT(16, 8, "%8, %9, 1, 1, 1, %10, %11");
   JCC_PRODUCT(32, 16, "%16, %17, 1, 1, 1, %18, %19");
   JCC_PRODUCT(48, 24, "%24, %25, 1, 1, 1, %26, %27");
@@ -95,25 +108,26 @@ __device__ void Pin(float (&sums)[kSize]) {
   for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
 }
 
+template <int kRows, int kSize>
+__device__ void Pin(float (&sums)[kRows][kSize]) {
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) Pin(sums[row]);
+}
+
 __device__ inline void BeginProducts() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void EndProducts() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Issues a number of products that the compiler does not know. It wants a fence after each branch.
-template <typename Issue>
+// Calls issue(i) for a number of products that the compiler does not know. It wants a batch for each branch.
+template <int kAtOnce, typename Issue>
 __device__ __forceinline__ void ForEachProduct(int i, int end, Issue issue) {
-  constexpr int kAtOnce = 4;
 #pragma unroll 1
   for (; i + kAtOnce <= end; i += kAtOnce) {
     BeginProducts();
 #pragma unroll
     for (int k = 0; k < kAtOnce; ++k) issue(i + k);
+    EndProducts();
   }
-#pragma unroll 1
-  for (; i < end; ++i) {
-    BeginProducts();
-    issue(i);
-  }
-  BeginProducts();
+  if constexpr (kAtOnce > 1) ForEachProduct<1>(i, end, issue);
 }
 
 // Waits for all but the last so many batches of products.
