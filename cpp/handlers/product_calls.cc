@@ -77,11 +77,12 @@ Launcher PointwiseBackward(Call& call) {
   RequirePlainProduct(call);
   ProductArgs args{static_cast<int>(Product(conv.x) / conv.ins), conv.ins};
   args.activation = call.GetActivation("prologue_");
-  Require(conv.IsPointwise() && !call.Has("vectors") && IsCommon(args.activation.kind),
-          "our matrix products go back only through a 1x1 window and a common activation");
+  Require(conv.IsPointwise() && !call.Has("vectors"),
+          "our matrix products go back only through a 1x1 window, and through no norm");
   args.sides[0] = {call.Take("y", DType::kBF16, conv.y), conv.outs};
   args.matrix = call.Take("w", DType::kBF16, conv.w);
   args.source = call.Take("x", DType::kBF16, conv.x);
+  args.shift = call.TakeIfGiven<float>("bias", DType::kF32, {conv.ins});
   args.residual = call.TakeIfGiven("residual", DType::kBF16, conv.x);
   args.out = call.Take("dx", DType::kBF16, conv.x);
   args.totals = call.Take<float>("sums", DType::kF32, {1, conv.ins});

@@ -15,12 +15,21 @@ from .graphs import reading
 from .graphs.activations import find_activations
 from .graphs.channels_last import make_channels_last
 from .graphs.repeats import find_repeats
+from .matching.hidden_layers import join_hidden_layers
 from .matching.leftovers import label_leftovers
 from .matching.prologues import add_prologues
 from .matching.replacing import replace_chains
 from .nested import HIGHER_ORDER, Retracer, closed
 
-_STEPS = find_activations, find_repeats, make_channels_last, replace_chains, add_prologues, label_leftovers
+_STEPS = (
+    find_activations,
+    find_repeats,
+    make_channels_last,
+    replace_chains,
+    add_prologues,
+    join_hidden_layers,
+    label_leftovers,
+)
 
 
 def run_fused(traced: Any, *arrays: Array) -> list[Array]:

@@ -128,11 +128,12 @@ def _depthwise_with_prologue(shape, dtype, kernel, stride, name, normalises, is_
     )
 
 
-def _summing(size, channels, name, residual):
+def _summing(size, channels, name, **fields):
     conv, (y, w) = _dense("dgrad", size, 1, (0, 0), channels)
     (x,) = conv.results(y, w)
     arrays = {name: (of.shape, of.dtype) for name, of in {"y": y, "w": w, "x": x, "residual": x}.items()}
-    return _example(SummingDgrad, arrays, conv=conv, prologue_activation=Activation(name), residual=residual)
+    arrays["bias"] = x.shape[-1:], x.dtype
+    return _example(SummingDgrad, arrays, conv=conv, prologue_activation=Activation(name), **fields)
 
 
 def _gram(pixels, ins, outs):
@@ -141,8 +142,10 @@ def _gram(pixels, ins, outs):
     return _example(GramBackward, arrays | {"shift": ((ins,), "float32")})
 
 
-def _dense(op, size, kernel, padding, channels, epilogue=None):
-    problem = make_problem(op, size, kernel, padding=padding, channels=channels, batch=3, epilogue=epilogue)
+def _dense(op, size, kernel, padding, channels, epilogue=None, batch=3):
+    problem = make_problem(
+        op, size, kernel, padding=padding, channels=channels, batch=batch, epilogue=epilogue
+    )
     return Example(problem.pass_, problem.operands)
 
 
@@ -159,6 +162,16 @@ def _prologues(fprop, **fields):
     yield _example(
         PrologueDgrad, arrays | {"residual": arrays["x"]}, conv=conv.bare("dgrad"), **skip, **fields
     )
+
+
+def _in_several_sheets():
+    """A narrow layer's patches grow once every warpgroup has several. These end inside the last one."""
+    for size, channels in ((61, 45), (16, 16)), ((29, 91), (32, 24)), ((2555,), (32, 32)):
+        for normalises in (False, True):
+            epilogue = Epilogue(bias=True, residual=not normalises, moments=normalises)
+            fields = {"prologue_activation": Activation("leaky_relu", 0.5), "normalises": normalises}
+            fprop = _dense("fprop", size, 3, (1, 1), channels, epilogue, batch=44)
+            yield from _prologues(fprop, per_sample=False, **fields)
 
 
 def _on_tensor_cores():
@@ -181,9 +194,11 @@ def _on_tensor_cores():
         activation = Activation(["relu", "leaky_relu", "relu6", "identity", "relu"][turn], 0.5)
         fields = {"prologue_activation": activation, "normalises": turn % 4 > 0, "per_sample": turn == 2}
         yield from _prologues(_dense("fprop", size, 3, padding, channels, epilogue), **fields)
-    yield _summing((13, 11), (256, 64), "relu", True)
-    yield _summing((30, 7), (200, 328), "relu6", True)
-    yield _summing((5, 5), (40, 16), "relu", False)
+    yield from _in_several_sheets()
+    yield _summing((13, 11), (256, 64), "relu", residual=True)
+    yield _summing((30, 7), (200, 328), "relu6", residual=True)
+    yield _summing((5, 5), (40, 16), "relu")
+    yield _summing((9, 17), (392, 96), "gelu", biased=True)
     yield from (_gram(*sizes) for sizes in [(100, 16, 96), (257, 64, 256), (99, 136, 280), (300, 264, 1024)])
 
 

@@ -32,7 +32,7 @@ struct ProductArgs {
   void* out;
 
   // Only for the backward product.
-  const void* source;  // The activation's input.
+  const void* source;  // With `shift` added, the activation's input.
   float* totals;
   float* workspace;  // (RowTiles, columns)
 

@@ -51,8 +51,12 @@ __global__ void __launch_bounds__(kBlockThreads, BlocksPerCore(kPanels))
   }
   __syncthreads();
 
-  float totals[kLength] = {};
-  WithCommon(args.activation, [&](auto activation) {
+  float totals[kLength] = {}, shift[kLength] = {};
+  if (args.shift && tile.left + column < args.columns) {
+#pragma unroll
+    for (int k = 0; k < kLength; ++k) shift[k] = args.shift[tile.left + column + k];
+  }
+  WithActivation(args.activation.kind, static_cast<float>(args.activation.alpha), [&](auto activation) {
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
       if (!exists(i)) continue;
@@ -60,7 +64,7 @@ __global__ void __launch_bounds__(kBlockThreads, BlocksPerCore(kPanels))
           Piece::Load(reinterpret_cast<T*>(tile.Result(column / kPanel, row(i), column % kPanel)));
       float g[kLength];
 #pragma unroll
-      for (int k = 0; k < kLength; ++k) g[k] = activation.Gradient(source[i][k], dy[k]);
+      for (int k = 0; k < kLength; ++k) g[k] = activation.Gradient(source[i][k] + shift[k], dy[k]);
       const Piece rounded = Piece::Round(g);
       rounded.Store(static_cast<T*>(args.out) + offset(i));
 #pragma unroll

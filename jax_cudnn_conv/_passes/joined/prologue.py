@@ -10,7 +10,7 @@ from typing import Any, Self
 from jax import Array
 
 from ..activations import Activation
-from ..base import Axes, Dimensions, Result, RunPass, accumulator_type, present
+from ..base import Axes, Dimensions, Result, RunPass, accumulator_type, present, spread
 from ..conv import ConvPass
 from ..geometry import Shape
 from ..norm import Apply, BackwardReduce, sum_per_channel
@@ -151,6 +151,10 @@ class SummingDgrad(PrologueDgrad):
     """
 
     name = "summing_dgrad"
+    biased: bool = False  # Instead of vectors, a bias is added to x before the activation.
+
+    def operands(self) -> dict[str, Axes]:
+        return super().operands() | present(bias=Axes.SHARED if self.biased else None)
 
     def results(self, *operands: Any) -> list[Result]:
         x = operands[2]
@@ -160,10 +164,17 @@ class SummingDgrad(PrologueDgrad):
             sums if self.normalises else sums._replace(shape=(1, x.shape[-1])),
         ]
 
-    def _with_sum(self, gradient: Array, x: Array, *residual: Array) -> list[Array]:
+    def dimensions(self, name: str, axes: Axes, shape: Shape) -> Dimensions:
+        return super().dimensions("x" if name == "bias" else name, axes, shape)
+
+    def _with_sum(self, gradient: Array, x: Array, *others: Array) -> list[Array]:
         wide = accumulator_type(x.dtype)
-        total = sum((added.astype(wide) for added in residual), gradient.astype(wide))
-        g = self.prologue_activation.gradient(x.astype(wide), total).astype(x.dtype)
+        total, before = gradient.astype(wide), x.astype(wide)
+        if self.residual:
+            total += others[0].astype(wide)
+        if self.biased:
+            before += spread(others[-1].astype(wide), x)
+        g = self.prologue_activation.gradient(before, total).astype(x.dtype)
         return [g, sum_per_channel(g.astype(wide))[None]]
 
     def _apart_on_shards(self, run: RunPass, dy: Shard, *others: Shard) -> list[Array]:

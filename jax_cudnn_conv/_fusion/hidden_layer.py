@@ -1,0 +1,74 @@
+"""The bias and activation between two dense layers on an image, with the second of those layers.
+
+The forward pass and the kernel's gradient stay XLA's. Backwards, one kernel of ours goes through the dense
+layer and the activation and sums the bias's gradient, so the wide image crosses memory twice, not four times.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .._base.options import current_options
+from .._passes.activations import Activation
+from .._passes.base import Axes, spread
+from .._passes.conv import ConvPass
+from .._passes.geometry import Axis, Geometry
+from .._passes.joined.prologue import SummingDgrad
+from .._primitive.primitive import run_pass
+from .._primitive.sharding import align
+from .._tuning import dispatch
+from . import labels
+from .differentiation import with_backward
+
+_CHANNEL_MULTIPLE = 8
+_MOST_OUTPUTS = 1024  # With more, arithmetic outweighs the traffic, and cuBLAS's is faster.
+
+
+def _as_dgrad(hidden: Any) -> ConvPass:
+    geometry = Geometry.of([Axis(size) for size in hidden.shape[1:-1]])
+    return ConvPass(op="dgrad", geometry=geometry, options=current_options())
+
+
+def pays_off(hidden: Any, kernel: Any) -> bool:
+    width, outputs = kernel.shape
+    return (
+        hidden.dtype == jnp.bfloat16
+        and width % _CHANNEL_MULTIPLE == outputs % _CHANNEL_MULTIPLE == 0
+        and outputs <= min(width, _MOST_OUTPUTS)
+        and dispatch.has_joined_kernels(_as_dgrad(hidden), hidden)
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class HiddenLayer:
+    activation: Activation
+    # The model's own operations, with their types and precision.
+    activate: Callable[[Array], Array]
+    dense: Callable[[Array, Array], Array]
+
+    def __call__(self, z: Array, kernel: Array, bias: Array | None = None) -> Array:
+        """`dense(activate(z + bias), kernel)`, where the bias has one value for each channel."""
+        links = [self.activation.name, "dense"] if bias is None else ["bias", self.activation.name, "dense"]
+        with labels.fused(", ".join(links), "hidden layer"):
+            operands = [z, kernel, None if bias is None else bias.ravel()]
+            run = with_backward(self._forward, self._backward)
+            return run(align([Axes.IMAGE, Axes.SHARED, Axes.SHARED], operands))[0]
+
+    def _forward(self, operands: Any) -> Any:
+        z, kernel, bias = operands
+        hidden = self.activate(z if bias is None else z + spread(bias, z))
+        return (self.dense(hidden, kernel), None), (operands, hidden)
+
+    def _backward(self, kept: Any, dy: Array) -> list[Array | None]:
+        (z, kernel, bias), hidden = kept
+        conv = _as_dgrad(z)
+        dgrad = SummingDgrad(
+            conv=conv, prologue_activation=self.activation, biased=bias is not None, options=conv.options
+        )
+        dz, sums = run_pass(dgrad, dy, jnp.expand_dims(kernel, range(conv.geometry.rank)), z, bias)
+        (dkernel,) = jax.linear_transpose(lambda kernel: self.dense(hidden, kernel), kernel)(dy)
+        return [dz, dkernel, None if bias is None else sums[0].astype(bias.dtype)]

@@ -1,0 +1,140 @@
+"""The activation between two dense layers on an image, whose way back is one pass."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+from jax.nn import gelu, relu
+from support.fusing import AROUND, assert_fuses, chains, gradient, results_and_gradients
+from support.machine import H100
+from support.meshes import gathered_bytes, make_mesh, place
+from support.programs import assert_trees_close, call_names, no_tf32, on_cpu, random  # noqa: F401
+from support.programs import lax_conv as conv
+
+import jax_cudnn_conv as jcc
+from jax_cudnn_conv._backends import hardware
+from jax_cudnn_conv._fusion import hidden_layer
+from jax_cudnn_conv._tuning import dispatch
+
+ARGS = random(4, 8, 4, 8), random(8, 24) / 3, random(24) / 2
+
+
+@pytest.fixture
+def everywhere(monkeypatch):
+    """At any size. No kernel takes float32, so a GPU runs the passes apart."""
+    monkeypatch.setattr(hidden_layer, "pays_off", lambda *_: True)
+
+
+def image(x, w):
+    return conv(x, w[None, None, :, : len(w)])
+
+
+def block(x, w, v):
+    return x + gelu(image(x, w) @ w + v) @ w.T
+
+
+def used_twice(x, w, v):
+    hidden = gelu(image(x, w) @ w + v)
+    return hidden @ w.T, hidden
+
+
+def with_the_sum_returned(x, w, v):
+    before = image(x, w) @ w + v
+    return gelu(before) @ w.T, before
+
+
+def on_the_image(activate):
+    return lambda x, w, v: activate(image(x, w) @ w, v) @ w.T
+
+
+NETWORKS = {
+    "a block": (block, ["bias, gelu, dense"]),
+    "two blocks": (lambda x, w, v: block(block(x, w, v), w, v), 2 * ["bias, gelu, dense"]),
+    "no bias": (on_the_image(lambda z, v: relu(z)), ["relu, dense"]),
+    "a broadcast bias first": (
+        on_the_image(lambda z, v: gelu(jnp.broadcast_to(v, z.shape) + z, approximate=False)),
+        ["bias, gelu_exact, dense"],
+    ),
+    "a bias for each sample": (on_the_image(lambda z, v: gelu(z + v * jnp.ones((4, 1, 1, 1)).cumsum(0))), []),
+    "a bias for each column": (on_the_image(lambda z, v: gelu(z + v[:4, None])), []),
+    "used twice": (used_twice, []),
+    "the sum is returned": (with_the_sum_returned, []),
+    "no image": (lambda x, w, v: gelu(x @ w + v) @ w.T, []),
+    "along the width": (lambda x, w, v: jnp.einsum("nhwc,wd->nhcd", gelu(image(x, w) @ w + v), w[:4]), []),
+}
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_results_and_gradients(name, everywhere):
+    f, expected = NETWORKS[name]
+    assert [links for links in chains(jcc.fuse(f), *ARGS) if "dense" in links] == expected
+    assert_fuses(f, *ARGS)
+
+
+@pytest.mark.parametrize("name", AROUND)
+def test_transformations(name, everywhere):
+    assert_trees_close(jax.jit(AROUND[name](jcc.fuse(block)))(*ARGS), on_cpu(AROUND[name](block), *ARGS))
+
+
+@pytest.mark.parametrize(
+    ("style", "specs"),
+    [
+        ("auto", [P("data"), P(), P()]),
+        ("auto", [P(None, "data"), P(), P()]),
+        ("auto", [P(), P(None, "data"), P("data")]),
+        ("explicit", [P("data"), P(), P()]),
+    ],
+)
+def test_sharding(style, specs, everywhere):
+    mesh = make_mesh(style, data=4)
+    with jax.default_device(mesh.devices.flat[0]), jax.set_mesh(mesh):
+        placed = place(mesh, ARGS, specs)
+        assert "bias, gelu, dense" in chains(jcc.fuse(block), *placed)
+        step = jax.jit(results_and_gradients(jcc.fuse(block))).lower(*placed).compile()
+        results = step(*placed)
+    assert specs[0] == P() or gathered_bytes(step) == 0
+    assert_trees_close(results, on_cpu(results_and_gradients(block), *ARGS))
+
+
+def test_under_shard_map(everywhere):
+    mesh = make_mesh("auto", data=4)
+    mapped = jax.shard_map(jcc.fuse(block), mesh=mesh, in_specs=(P("data"), P(), P()), out_specs=P("data"))
+    with jax.default_device(mesh.devices.flat[0]):
+        placed = place(mesh, ARGS, [P("data"), P(), P()])
+        assert "bias, gelu, dense" in chains(mapped, *placed)
+        results = jax.jit(results_and_gradients(mapped))(*placed)
+    assert_trees_close(results, on_cpu(results_and_gradients(block), *ARGS))
+
+
+def large_arguments(dtype=jnp.bfloat16, width=328):
+    return [v.astype(dtype) for v in (random(8, 31, 29, 72), random(72, width) / 8, random(width) / 2)]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes", "joined"),
+    [(90, {}, True), (80, {}, False), (90, {"dtype": jnp.float16}, False), (90, {"width": 330}, False)],
+)
+def test_it_needs_our_kernel(architecture, changes, joined, monkeypatch):
+    monkeypatch.setattr(hardware, "gpu", lambda: hardware.Gpu("", architecture, H100.cores, H100.cudnn))
+    monkeypatch.setattr(dispatch, "default_platform", lambda: "cuda")
+    jaxpr = jax.make_jaxpr(gradient(jcc.fuse(block)))(*large_arguments(**changes))
+    assert ("SummingDgrad" in str(jaxpr)) == joined
+
+
+@pytest.mark.gpu
+def test_the_kernel_is_as_accurate_as_the_plain_model():
+    if hardware.gpu().architecture != 90:
+        pytest.skip("needs another GPU")
+    args = large_arguments()
+    assert "summing_dgrad" in call_names(jax.jit(gradient(jcc.fuse(block))).lower(*args).as_text())
+
+    def run(network, *args):
+        y, pullback = jax.vjp(network, *args)
+        return y, *pullback(random(*y.shape, seed=1).astype(jnp.bfloat16).astype(y.dtype))
+
+    exact = on_cpu(lambda *args: run(block, *args), *(v.astype(np.float32) for v in args))
+    ours, plain = (jax.jit(run, static_argnums=0)(g, *args) for g in (jcc.fuse(block), block))
+    for want, *results in zip(exact, ours, plain, strict=True):
+        our_error, plain_error = (np.linalg.norm(np.asarray(got, np.float32) - want) for got in results)
+        assert our_error <= 2 * plain_error
