@@ -18,7 +18,7 @@ _LAUNCH_SECONDS = 3e-6
 _UNALIGNED_SLOWDOWN = 3
 _CYCLES_PER_SECOND = 1.65e9
 _HALO_START_SECONDS = 7e-6  # To load the kernel's weights, or to merge the sums of its gradient.
-_HALO_OVER_MODEL = 1.15
+_HALO_OVER_MODEL = 1.1
 
 
 def streaming(problem: SizedPass) -> float:
@@ -71,8 +71,11 @@ def _cudnn_over_estimate(problem: Problem) -> float:
     return 1.35 if math.prod(problem.group_channels) <= FULL_TILE**2 else 0.8
 
 
-def halo_over_cudnn(problem: Problem, form: Form, cudnn_form: Form = ()) -> float:
-    """The time of our halo kernel as a multiple of cuDNN's, or infinity beyond its limits."""
+def halo_over_cudnn(problem: Problem, form: Form, cudnn_form: Form = (), spared_images: int = 0) -> float:
+    """The time of our halo kernel as a multiple of cuDNN's, or infinity beyond its limits.
+
+    With cuDNN, other passes would move `spared_images` more arrays of the input's size.
+    """
     plan, epilogue = Plan("cuda", form, fused=False), problem.pass_.epilogue
     try:
         needs = cuda.kernel_call(*plan.inner(problem), "halo").check(problem.options.workspace_limit)
@@ -81,6 +84,7 @@ def halo_over_cudnn(problem: Problem, form: Form, cudnn_form: Form = ()) -> floa
     longest = max(needs.cycles / _CYCLES_PER_SECOND, streaming(plan.problems(problem)[-1]))
     seconds = _HALO_OVER_MODEL * longest + _HALO_START_SECONDS + needs.workspace / _BYTES_PER_SECOND
     on_cudnn = estimate(problem, cudnn_form) * _cudnn_over_estimate(problem)
+    on_cudnn += spared_images * problem.bytes("x") / _BYTES_PER_SECOND
     if epilogue.moments or (epilogue and problem.geometry.taps > 1):  # They cost cuDNN about one more pass.
         on_cudnn += output_bytes(problem) / _BYTES_PER_SECOND
     return (seconds + _copying(problem, plan)) / on_cudnn

@@ -86,13 +86,14 @@ def has_joined_kernels(conv: ConvPass, x: Any) -> bool:
     return conv.geometry.groups > 1 or (gpu is not None and gpu.architecture == _HOPPER)
 
 
-def favours_own_kernels(conv: ConvPass, x: Any, kernel: Any) -> bool:
+def favours_own_kernels(conv: ConvPass, x: Any, kernel: Any, spared_images: int = 0) -> bool:
     """Whether, on the default device, our halo kernels are expected to beat cuDNN over the three passes."""
     problem = Problem.of(conv, x, kernel)
     if not problem.size("y") or problem.group_channels[0] == 1 or not _is_large_and_native(conv, x):
         return False
     passes = [dataclasses.replace(problem, pass_=conv.bare(op)) for op in ROLES]
-    return problem.geometry.taps > 1 and sum(cost.halo_over_cudnn(one, ()) for one in passes) < len(passes)
+    ratios = (cost.halo_over_cudnn(one, (), spared_images=spared_images) for one in passes)
+    return problem.geometry.taps > 1 and sum(ratios) < len(passes)
 
 
 def _run_arranged(pass_: Pass, run: Runner, *operands: Array) -> list[Array]:

@@ -72,11 +72,24 @@ def in_branches(x, w, v):
     return sum(x + conv(activation(x), w) for activation in (relu, silu))
 
 
+def from_one_activation(x, w, v):
+    y = conv(x, w)
+    activated = leaky_relu(y)
+    return (y + conv(activated, w)) * (y + conv(activated, w * v)) + conv(activated, w[:1])
+
+
+def partly_strided(x, w, v):
+    activated = relu(conv(x, w))
+    return conv(activated, w), conv(activated, w, strides=2)
+
+
 NETWORKS = {
     "normalised": (normalised, ["conv", "group norm, silu, conv, batch norm, relu"]),
     "preactivated": (preactivated, ["relu, conv, bias", "leaky_relu, conv, bias, residual"]),
     "with statistics": (with_statistics, ["conv", "batch norm, relu, conv"]),
     "in branches": (in_branches, ["relu, conv, residual", "silu, conv, residual"]),
+    "from one activation": (from_one_activation, 3 * ["leaky_relu, conv, residual"]),
+    "one activation, partly strided": (partly_strided, ["conv, relu"]),
     "a norm alone": (
         lambda x, w, v: conv(silu(in_groups(x) * v), w) + x,
         ["group norm, silu, conv, residual"],

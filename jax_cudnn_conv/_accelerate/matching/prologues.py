@@ -97,7 +97,26 @@ def _handed_on(x: Value, later: set[Node], users: Users) -> Value | None:
     return again
 
 
+def _takes_lone(node: Node, y: Value) -> bool:
+    if node.op not in ("chain", "conv") or node.inputs.count(y) > 1:
+        return False
+    chain, operands, _ = read_chain(node)
+    lone = Prologue(None, y.node.params["activation"])
+    return operands.inputs[0] is y and prologue.pays_off(lone, chain, operands)
+
+
+def _repeat_shared_activations(graph: Graph) -> None:
+    """Where convolutions alone use an activation's result, each gets its own, so that none is stored."""
+    for y, nodes in graph.users().items():
+        if y.op == "activation" and len(nodes) > 1 and all(_takes_lone(node, y) for node in nodes):
+            for node in nodes:
+                origin = dataclasses.replace(y.node.origin, position=node.origin.position)
+                own = dataclasses.replace(y.node, inputs=[y.operand], outputs=[_like(y)], origin=origin)
+                node.inputs[node.inputs.index(y)] = own.outputs[0]
+
+
 def add_prologues(graph: Graph) -> None:
+    _repeat_shared_activations(graph)
     users, nodes = graph.users(), graph.nodes()
     for position, node in enumerate(nodes):
         if node.op not in ("chain", "conv"):

@@ -22,7 +22,9 @@ from ..differentiation import with_backward
 from . import gram, norm_passes
 
 ACTIVATIONS = ("identity", "relu", "relu6", "leaky_relu", "silu")  # Those that the kernels have.
-_MOST_CHANNELS = 64
+# Wider layers take a norm's arithmetic once for each 64 outputs. A rectifier alone costs much less.
+_MOST_CHANNELS, _MOST_RECTIFIED_CHANNELS = 64, 128
+_SPARED_IMAGES = 2  # For each pass, of the traffic of a rectifier, a bias and a skip that run apart.
 
 
 def pays_off(prologue: Prologue, chain: Chain, operands: Operands) -> bool:
@@ -37,7 +39,7 @@ def pays_off(prologue: Prologue, chain: Chain, operands: Operands) -> bool:
         return not chain.pool and _pays_before_depthwise(prologue, chain.conv, operands)
     if prologue.gram:
         return _pays_after_gram(prologue, chain, operands)
-    return _pays_before_dense(chain.conv, operands)
+    return _pays_before_dense(prologue, chain.conv, operands)
 
 
 def _pays_before_depthwise(prologue: Prologue, conv: ConvPass, operands: Operands) -> bool:
@@ -60,13 +62,15 @@ def _pays_after_gram(prologue: Prologue, chain: Chain, operands: Operands) -> bo
     )
 
 
-def _pays_before_dense(conv: ConvPass, operands: Operands) -> bool:
+def _pays_before_dense(prologue: Prologue, conv: ConvPass, operands: Operands) -> bool:
     assert operands.kernel is not None
     # Otherwise the kernels fetch a pixel several times, and its prologue costs more than a pass of its own.
     geometry, channels = conv.geometry, operands.kernel.shape[-2:]
     is_flat = geometry.rank < 3 or geometry.kernel_size[0] == 1
-    fetches_once = is_flat and max(geometry.strides) == 1 and max(channels) <= _MOST_CHANNELS
-    return fetches_once and dispatch.favours_own_kernels(conv, operands.x, operands.kernel)
+    only_rectifies = not prologue.norm and prologue.activation.name in ("relu", "leaky_relu")
+    most, spared = (_MOST_RECTIFIED_CHANNELS, _SPARED_IMAGES) if only_rectifies else (_MOST_CHANNELS, 0)
+    fetches_once = is_flat and max(geometry.strides) == 1 and max(channels) <= most
+    return fetches_once and dispatch.favours_own_kernels(conv, operands.x, operands.kernel, spared)
 
 
 def takes(chain: Chain, operands: Operands) -> bool:
