@@ -41,60 +41,43 @@ __device__ inline void StoreSharedIf(bool condition, void* place, const uint32_t
 }
 
 // A warpgroup covers a window 2048 bytes at a time, so each thread meets the same channels in every pixel.
-class WindowWalk {
- public:
-  __device__ explicit WindowWalk(const Window& window) : offset_(threadIdx.x % kGroupThreads * kPieceBytes) {
-    const int count = (window.Bytes() - offset_ + kStrideBytes - 1) / kStrideBytes;
-    taken_ = (uint64_t{1} << count) - 1;
+struct WindowWalk {
+  static constexpr int kStrideBytes = kGroupThreads * kPieceBytes;
+  int offset, channel, first_pixel, pixels_per_stride, pixels;
+
+  __device__ explicit WindowWalk(const Window& window)
+      : offset(threadIdx.x % kGroupThreads * kPieceBytes), pixels(window.rows * window.columns) {
+    const int bytes = window.PixelBytes(), shift = __ffs(bytes) - 1;
+    channel = (Swizzled(offset, bytes) & (bytes - 1)) / 2;
+    first_pixel = offset >> shift;
+    pixels_per_stride = kStrideBytes >> shift;
   }
 
-  __device__ int Channel(const Window& window) const {
-    return (Swizzled(offset_, window.PixelBytes()) & (window.PixelBytes() - 1)) / 2;
-  }
-
-  __device__ void LeaveOutAll() { taken_ = 0; }
-
-  __device__ void LeaveOutPadding(const Window& window, const Divisor& columns, const Corner& corner) {
-    auto is_inside = [&](int row, int column) {
-      return Within(corner.row + row * window.strides[1], window.image[1]) &
-             Within(corner.column + column * window.strides[2], window.image[2]);
-    };
-    if (is_inside(0, 0) & is_inside(window.rows - 1, window.columns - 1)) return;
-    const int shift = __ffs(window.PixelBytes()) - 1;
-#pragma unroll 2
-    for (int i = 0; i * kStrideBytes < window.Bytes(); ++i) {
-      uint32_t row = (offset_ + i * kStrideBytes) >> shift;
-      const int column = columns.Take(row);
-      if (!is_inside(row, column)) taken_ &= ~(1u << i);
-    }
-  }
-
-  // Products keep shared memory busy, so several loads wait together.
-  template <typename T, int kInFlight, typename Change>
-  __device__ __forceinline__ void Replace(uint8_t* window, Change change) const {
+  // Changes the pieces of the pixels that `takes` accepts. Products keep shared memory busy, so several loads
+  // wait together.
+  template <typename T, int kInFlight, typename Takes, typename Change>
+  __device__ __forceinline__ void Replace(uint8_t* window, Takes takes, Change change) const {
     constexpr int kStride = kStrideBytes / sizeof(T);
-    T* place = reinterpret_cast<T*>(window + offset_);
+    T* place = reinterpret_cast<T*>(window + offset);
 #pragma unroll 1
-    for (uint32_t taken = taken_; taken; taken >>= kInFlight, place += kInFlight * kStride) {
+    for (int first = first_pixel; first < pixels; first += kInFlight * pixels_per_stride) {
       WindowPiece<T> pieces[kInFlight];
-#pragma unroll
-      for (int u = 0; u < kInFlight; ++u)
-        pieces[u] = WindowPiece<T>::LoadOrZero(taken >> u & 1, place + u * kStride);
+      bool is_taken[kInFlight];
 #pragma unroll
       for (int u = 0; u < kInFlight; ++u) {
-        // So few gain less from being interleaved than from skipping one.
-        if (kInFlight <= 2 && !(taken >> u & 1)) continue;
-        StoreSharedIf(taken >> u & 1, place + u * kStride, change(pieces[u]).words);
+        const int pixel = first + u * pixels_per_stride;
+        is_taken[u] = (pixel < pixels) & takes(pixel);
+        pieces[u] = WindowPiece<T>::LoadOrZero(is_taken[u], place + u * kStride);
       }
+#pragma unroll
+      for (int u = 0; u < kInFlight; ++u) {
+        // Two pieces gain less from being interleaved than from skipping one.
+        if (kInFlight <= 2 && !is_taken[u]) continue;
+        StoreSharedIf(is_taken[u], place + u * kStride, change(pieces[u]).words);
+      }
+      place += kInFlight * kStride;
     }
   }
-
- private:
-  static constexpr int kStrideBytes = kGroupThreads * kPieceBytes;
-  static_assert(kMostWindowBytes <= 32 * kStrideBytes);
-
-  int offset_;
-  uint32_t taken_;  // A bit for each of this thread's pieces.
 };
 
 // One warpgroup awaits a window and applies the prologue to it in place. The padding stays zero.
@@ -106,13 +89,14 @@ __device__ __forceinline__ void ApplyPrologue(const Prologue& prologue, const Wi
   if (!prologue.vectors) {
     arrival.Wait(use);
     WithCommon(prologue.activation, [&](auto activation) {
-      walk.Replace<T, 2 * kInFlight>(memory,
-                                     [&](const WindowPiece<T>& x) { return Activated(activation, x); });
+      walk.Replace<T, 2 * kInFlight>(
+          memory, [](int) { return true; },
+          [&](const WindowPiece<T>& x) { return Activated(activation, x); });
     });
     PublishShared();
     return;
   }
-  const int channel = corner.channel + walk.Channel(window);
+  const int channel = corner.channel + walk.channel;
   const bool is_real = channel < window.image_channels && Within(corner.plane, window.image[0]);
   // A half type has lost far more of a large mean than folding the center into the shift does.
   const int64_t row_size = int64_t{prologue.per_sample ? batch : 1} * window.image_channels;
@@ -132,11 +116,15 @@ __device__ __forceinline__ void ApplyPrologue(const Prologue& prologue, const Wi
       shift[first + k] = fmaf(-(&centers.x)[k], gain[first + k], (&shifts.x)[k]);
     }
   }
-  walk.LeaveOutPadding(window, columns, corner);
-  if (!is_real) walk.LeaveOutAll();
+  auto is_inside = [&](uint32_t row) {
+    const int column = columns.Take(row);
+    return Within(corner.row + row * window.strides[1], window.image[1]) &
+           Within(corner.column + column * window.strides[2], window.image[2]);
+  };
+  if (!is_real) walk.pixels = 0;
   arrival.Wait(use);
   WithCommon(prologue.activation, [&](auto activation) {
-    walk.Replace<T, kInFlight>(memory, [&](const WindowPiece<T>& x) {
+    walk.Replace<T, kInFlight>(memory, is_inside, [&](const WindowPiece<T>& x) {
       float y[kPieceChannels];
 #pragma unroll
       for (int k = 0; k < kPieceChannels; ++k) y[k] = activation.Value(fmaf(x[k], gain[k], shift[k]));

@@ -11,7 +11,7 @@ namespace jcc {
 
 constexpr int kHaloSharedBytes = 224 * 1024;
 constexpr int kHaloGroups = 4, kHaloThreads = kHaloGroups * kGroupThreads;
-constexpr int kMostStages = 8, kMostWindowBytes = 64 * 1024;
+constexpr int kMostStages = 8;
 constexpr int kProductRows = 64, kColumnBytes = kTermsPerProduct * 2;
 
 constexpr int SwizzledRoom(int bytes) { return CeilDiv(bytes, kSwizzlePeriod) * kSwizzlePeriod; }

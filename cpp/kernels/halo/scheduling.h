@@ -34,10 +34,10 @@ inline std::vector<TapRun> RunsOf(const WindowAxis& axis, int most_taps) {
   return runs;
 }
 
-// The limits of bulk copies and of the prologue.
+// The limits of bulk copies.
 inline bool CanFetch(const Window& window) {
   constexpr int kLongestSide = 256, kLongestStride = 8;
-  return window.Bytes() <= kMostWindowBytes && window.rows * window.strides[1] <= kLongestSide &&
+  return window.rows * window.strides[1] <= kLongestSide &&
          window.columns * window.strides[2] <= kLongestSide &&
          std::max(window.strides[1], window.strides[2]) <= kLongestStride;
 }
