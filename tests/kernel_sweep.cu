@@ -75,6 +75,7 @@ void LaunchNorm(DType type, int itemsize, int channels) {
   args.gate = Between(0, 1) ? per_channel(1, true) : nullptr;
   Finish(NormApply(0, args));
   if (args.gate) args.gate = per_channel(2, true);
+  if (!args.gate) args.skip = args.residual;
   Finish(NormBackwardApply(0, args));
 }
 
@@ -83,9 +84,12 @@ void LaunchPools(DType type, int itemsize, int channels) {
   args.batch = Between(1, 3);
   args.channels = channels;
   size_t inputs = args.batch, outputs = inputs;
+  const bool halves = Between(0, 2) == 0;
   for (WindowAxis& axis : args.axes) {
     axis = {Between(1, 9), 0, Between(1, 5), Between(1, 4), Between(0, 3), 1};
+    if (halves) axis = {axis.input, 0, Between(1, 3), 2, Between(0, 1), 1};
     axis.output = std::max(0, axis.input + axis.before + Between(0, 3) - axis.kernel) / axis.stride + 1;
+    if (halves && &axis == args.axes) axis = {axis.input, axis.input, 1, 1, 0, 1};
     inputs *= axis.input;
     outputs *= axis.output;
   }

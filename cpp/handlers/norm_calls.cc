@@ -84,6 +84,7 @@ Launcher BackwardApply(Call& call) {
   norm.args.dy = norm.Image("dy");
   norm.args.correction = norm.PerChannel("correction", kCorrectionRows, norm.args.per_sample);
   if (call.Has("gate")) norm.args.gate = norm.PerChannel("gate", 2, true);
+  if (!call.Has("gate")) norm.args.skip = norm.ImageIfGiven("skip");
   norm.args.out = norm.Image("dx");
   return Bound(NormBackwardApply, norm.args);
 }

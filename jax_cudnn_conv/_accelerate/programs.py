@@ -19,6 +19,7 @@ from .matching.hidden_layers import join_hidden_layers
 from .matching.leftovers import label_leftovers
 from .matching.prologues import add_prologues
 from .matching.replacing import replace_chains
+from .matching.skips import hand_on_skips
 from .nested import HIGHER_ORDER, Retracer, closed
 
 _STEPS = (
@@ -27,6 +28,7 @@ _STEPS = (
     make_channels_last,
     replace_chains,
     add_prologues,
+    hand_on_skips,
     join_hidden_layers,
     label_leftovers,
 )

@@ -63,6 +63,7 @@ class Chain:
     pool: MaxPool | SumPool | None = None
     prologue: Prologue | None = None  # Only before an fprop of one input, without upsampling.
     measures: Norm | None = None  # A later chain's norm, whose moments this one takes of its result.
+    hands_on: bool = False  # As a prologue may, for a norm of one input with no convolution or gate.
 
     def without(self, *links: str) -> "Chain":
         return dataclasses.replace(self, **{link: getattr(Chain, link) for link in links})
@@ -124,7 +125,7 @@ class Outcome(NamedTuple):
     statistics: Any = None  # What the norm reports. It has no gradient.
     measured: Array | None = None  # The moments that the chain measures. They have none either.
     prologue_moments: Array | None = None
-    x: Array | None = None  # What the prologue hands on.
+    x: Array | None = None  # What the chain or its prologue hands on.
 
     @property
     def y(self) -> Array:

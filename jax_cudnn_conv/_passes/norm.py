@@ -218,12 +218,14 @@ class BackwardReduce(_Backward):
 class BackwardApply(_Backward):
     """`g * gain + mask * (offset + d * slope)`, where offset and slope are the rows of `correction`.
 
-    With a gate, which has two rows here, `dy * gate[0] + gate[1]` stands for dy.
+    With a gate, which has two rows here, `dy * gate[0] + gate[1]` stands for dy. Without one, `skip` may
+    be a further gradient of x, which is added.
     """
 
     name = "norm_backward_apply"
     masked: bool = False
     gated: bool = False
+    adds_skip: bool = False
     owns_x: bool = False  # Nothing else reads x, so the result can take its memory.
 
     def operands(self) -> dict[str, Axes]:
@@ -234,6 +236,7 @@ class BackwardApply(_Backward):
             correction=self.vector_axes,
             mask=Axes.MASK if self.masked else None,
             gate=Axes.PER_SAMPLE if self.gated else None,
+            skip=Axes.IMAGE if self.adds_skip else None,
         )
 
     def results(self, *operands: Any) -> list[Result]:
@@ -252,4 +255,6 @@ class BackwardApply(_Backward):
         correction = deviation * spread(slope, g) + spread(offset, g)
         if self.masked:
             correction = jnp.where(named["mask"], correction, 0)
+        if self.adds_skip:
+            correction += named["skip"].astype(g.dtype)
         return [(g * spread(named["vectors"][1], g) + correction).astype(named["dy"].dtype)]

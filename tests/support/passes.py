@@ -46,7 +46,7 @@ def _example(kind, arrays, **fields):
 def _norm_arrays(shape, dtype, per_sample, gate_rows):
     wide, samples = accumulator_type(dtype), (shape[0], shape[-1])
     vector = samples if per_sample else shape[-1:]
-    return dict.fromkeys(["x", "dy", "residual"], (shape, dtype)) | {
+    return dict.fromkeys(["x", "dy", "residual", "skip"], (shape, dtype)) | {
         "vectors": ((3, *vector), wide),
         "correction": ((2, *vector), wide),
         "gate": ((gate_rows, *samples), wide),
@@ -61,6 +61,7 @@ def _norms(shape, dtype, per_sample, activation):
     yield _example(Apply, forwards, residual=per_sample, gated=not per_sample, **shared)
     yield _example(BackwardReduce, backwards, residual=per_sample, gives_gradient=per_sample, **shared)
     yield _example(BackwardApply, backwards, masked=not per_sample, gated=True, **shared)
+    yield _example(BackwardApply, backwards, adds_skip=True, **shared)
     yield _example(Squeeze, forwards, **shared)
     yield _example(GateBackwardReduce, backwards, **shared)
 

@@ -55,7 +55,8 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
   WriteChannelParts(args, sums);
 }
 
-template <typename T, int V>
+// The registers hold a gate or a skip connection's gradient, but not both.
+template <typename T, int V, bool kAddsSkip>
 __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
     NormBackwardApplyKernel(const __grid_constant__ NormArgs args) {
   using A = Accumulator<T>;
@@ -63,12 +64,14 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
   A p[kVectorRows][V], c[kCorrectionRows][V], gate[2][V];
   LoadPerChannel(args, args.vectors, args.per_sample, p);
   LoadPerChannel(args, args.correction, args.per_sample, c);
-  if (args.gate) LoadPerChannel(args, args.gate, true, gate);
+  const bool is_gated = !kAddsSkip && args.gate;
+  if (is_gated) LoadPerChannel(args, args.gate, true, gate);
   const A alpha = args.activation.alpha;
   ForEachRows<T, V, U, Walk::kForwards>(args, [&](const auto& rows) {
-    Pack<T, V> dy[U], x[U];
+    Pack<T, V> dy[U], x[U], skip[U];
     rows.Load(args.dy, dy);
     rows.Load(args.x, x);
+    if constexpr (kAddsSkip) rows.Load(args.skip, skip);
     bool unmasked[U];
 #pragma unroll
     for (int u = 0; u < U; ++u) unmasked[u] = rows.Unmasked(u);
@@ -79,10 +82,11 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
 #pragma unroll
         for (int v = 0; v < V; ++v) {
           A g, deviation;
-          const A incoming = args.gate ? fma(dy[u][v], gate[kFactor][v], gate[kAddend][v]) : dy[u][v];
+          const A incoming = is_gated ? fma(dy[u][v], gate[kFactor][v], gate[kAddend][v]) : dy[u][v];
           recover(incoming, x[u][v], A{0}, v, g, deviation);
           const A correction = fma(deviation, c[kSlope][v], c[kOffset][v]);
           dx[v] = fma(g, p[kGain][v], unmasked[u] ? correction : A{0});
+          if constexpr (kAddsSkip) dx[v] += skip[u][v];
         }
         rows.Store(u, dx);
       }
@@ -103,7 +107,8 @@ cudaError_t NormBackwardReduce(cudaStream_t stream, const NormArgs& args) {
 cudaError_t NormBackwardApply(cudaStream_t stream, const NormArgs& args) {
   return ForTypeAndWidth<kNormAccessBytes>(args.type, args.tiling.width, [&](auto element, auto width) {
     using T = decltype(element);
-    Launch(NormBackwardApplyKernel<T, width()>, stream, args);
+    Launch(args.skip ? NormBackwardApplyKernel<T, width(), true> : NormBackwardApplyKernel<T, width(), false>,
+           stream, args);
   });
 }
 

@@ -29,6 +29,7 @@ struct NormArgs {
   const void* correction;
   const void* residual;  // May be null.
   const void* gate;      // May be null. (1, samples, channels), or with 2 rows in the backward pass.
+  const void* skip;      // May be null, and must be with a gate. A further gradient of x.
   const bool* mask;      // May be null. One value per row, or at a width of 1 per element.
   bool mask_per_row;
 

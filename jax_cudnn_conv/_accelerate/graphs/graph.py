@@ -33,6 +33,10 @@ class Value:
     def operand(self) -> "Value":
         return self.node.inputs[0]
 
+    def alike(self) -> "Value":
+        """A new value of this type, which has no node yet."""
+        return Value(self.shape, self.dtype, is_image=self.is_image)
+
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
@@ -56,6 +60,9 @@ class Node:
     def __post_init__(self) -> None:
         for output in self.outputs:
             output.node = self
+
+
+Users = dict[Value, set[Node]]
 
 
 def define(
@@ -129,7 +136,7 @@ class Graph:
         """Those that are needed, in the program's order as far as rewrites allow."""
         return in_order([*sorted(in_order([self.end])[:-1], key=lambda node: node.origin.position), self.end])
 
-    def users(self) -> dict[Value, set[Node]]:
+    def users(self) -> Users:
         users = collections.defaultdict(set)
         for node in in_order([self.end]):
             for value in node.inputs:

@@ -12,7 +12,7 @@ from ..._fusion.chain import Chain
 from ..._passes.base import FLOAT_TYPES
 from ..._passes.pool import MaxPool
 from ..graphs import numbers
-from ..graphs.graph import Node, Value, in_order
+from ..graphs.graph import Node, Users, Value, in_order
 from ..graphs.reading import is_elementwise
 from .affine import Path, coefficients_of, holds, parent
 from .model_norm import ModelNorm
@@ -39,7 +39,7 @@ class Match:
 
 
 class Matcher:
-    def __init__(self, users: dict[Value, set[Node]]) -> None:
+    def __init__(self, users: Users) -> None:
         self.users, self.options = users, current_options()
         self.replaced: set[Node] = set()
 

@@ -4,9 +4,7 @@ import jax.numpy as jnp
 
 from ..._fusion import hidden_layer
 from ..graphs.broadcasts import Broadcasts
-from ..graphs.graph import Graph, Node, Value, define
-
-Users = dict[Value, set[Node]]
+from ..graphs.graph import Graph, Users, Value, define
 
 
 def _is_dense(y: Value) -> bool:

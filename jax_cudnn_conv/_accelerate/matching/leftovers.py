@@ -5,7 +5,7 @@ from typing import Any
 
 from ..._base.options import current_options
 from ..._fusion import labels
-from ..graphs.graph import Graph, Node, Value
+from ..graphs.graph import Graph, Node, Users
 
 _MOST_STEPS = 12  # From a sum of squares to the root of a variance.
 
@@ -17,7 +17,7 @@ def _sums_squares(node: Node) -> bool:
     return x.op in ("square", "integer_pow") or (x.op == "mul" and len({v.shape for v in x.node.inputs}) == 1)
 
 
-def _leads_to_a_root(node: Node, users: dict[Value, set[Node]]) -> bool:
+def _leads_to_a_root(node: Node, users: Users) -> bool:
     reached = {node}
     for _ in range(_MOST_STEPS):
         values = (value for node in reached for value in node.outputs)
@@ -27,7 +27,7 @@ def _leads_to_a_root(node: Node, users: dict[Value, set[Node]]) -> bool:
     return False
 
 
-def _reason(node: Node, users: dict[Value, set[Node]]) -> tuple[str, str] | None:
+def _reason(node: Node, users: Users) -> tuple[str, str] | None:
     is_pool = (
         node.op in ("reduce_window_max", "reduce_window_sum") and node.inputs[0].op != "broadcast_in_dim"
     )

@@ -9,10 +9,9 @@ from ..._base.options import Options
 from ..._fusion.chain import Prologue
 from ..._fusion.strategies import gram, norm_passes, prologue
 from ..._passes.activations import IDENTITY
-from ..graphs.graph import Graph, Node, Value, in_order
+from ..graphs.graph import Graph, Node, Users, Value, in_order
 from .nodes import ValueOperands, add_chain, read_chain
-
-Users = dict[Value, set[Node]]
+from .skips import handed_on
 
 
 class _Found(NamedTuple):
@@ -22,10 +21,6 @@ class _Found(NamedTuple):
     measured: Value | None = None
     moments: Value | None = None
     cut: Callable[[], None] = lambda: None  # Makes x and `measured`, if the graph does not have them yet.
-
-
-def _like(value: Value) -> Value:
-    return Value(value.shape, value.dtype, is_image=value.is_image)
 
 
 def _reaches_a_layer(value: Value, users: Users) -> bool:
@@ -56,7 +51,7 @@ def _end_of_chain(y: Value, options: Options, users: Users, is_private: bool) ->
     of_norm = ValueOperands([], norm=operands.norm) if chain.norm else None
     if not chain.conv:
         return _Found(moved, operands.x, of_norm, moments=outcome.moments)
-    z, measured = _like(y), _like(outcome.moments) if chain.norm else None
+    z, measured = y.alike(), outcome.moments.alike() if chain.norm else None
     cut = functools.partial(
         add_chain,
         dataclasses.replace(chain, norm=None, activation=IDENTITY, measures=chain.norm),
@@ -86,17 +81,6 @@ def _find(y: Value, node: Node, options: Options, users: Users, later: set[Node]
     return _lone_activation(y, users) if y.op == "activation" and not others else None
 
 
-def _handed_on(x: Value, later: set[Node], users: Users) -> Value | None:
-    """A second value for x, which its later users get instead."""
-    if not (takers := users[x] & later):
-        return None
-    again = _like(x)
-    users[again] = takers
-    for node in takers:
-        node.inputs = [again if value is x else value for value in node.inputs]
-    return again
-
-
 def _takes_lone(node: Node, y: Value) -> bool:
     if node.op not in ("chain", "conv") or node.inputs.count(y) > 1:
         return False
@@ -111,7 +95,7 @@ def _repeat_shared_activations(graph: Graph) -> None:
         if y.op == "activation" and len(nodes) > 1 and all(_takes_lone(node, y) for node in nodes):
             for node in nodes:
                 origin = dataclasses.replace(y.node.origin, position=node.origin.position)
-                own = dataclasses.replace(y.node, inputs=[y.operand], outputs=[_like(y)], origin=origin)
+                own = dataclasses.replace(y.node, inputs=[y.operand], outputs=[y.alike()], origin=origin)
                 node.inputs[node.inputs.index(y)] = own.outputs[0]
 
 
@@ -130,7 +114,7 @@ def add_prologues(graph: Graph) -> None:
         if found.prologue.norm:
             again = y if found.prologue.hands_on else None
         else:
-            again = _handed_on(found.x, later, users)
+            again = handed_on(found.x, later, users)
         add_chain(
             dataclasses.replace(chain, prologue=dataclasses.replace(found.prologue, hands_on=bool(again))),
             operands._replace(inputs=[found.x], prologue=found.operands, measured=found.measured),

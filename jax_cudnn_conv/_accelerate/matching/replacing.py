@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 
 from ..._fusion.strategies import parts
-from ..graphs.graph import Graph, Node, Value, define
+from ..graphs.graph import Graph, Node, Users, Value, define
 from .chains import Match, Matcher
 from .nodes import ValueOperands, ValueOutcome, add_chain, read_chain
 
@@ -30,7 +30,7 @@ def _replace(match: Match, y: Value) -> None:
     add_chain(match.chain, operands, ValueOutcome([y], moments), origin)
 
 
-def _take_in_what_comes_before(node: Node, users: dict[Value, set[Node]]) -> None:
+def _take_in_what_comes_before(node: Node, users: Users) -> None:
     """An upsampling or a concatenation that feeds nothing but this chain or convolution."""
     chain, operands, outcome = read_chain(node)
     x, (y,) = operands.x, outcome.parts

@@ -40,10 +40,10 @@ def run(chain: Chain, operands: Operands, run_chain: RunChain, in_epilogue: bool
     passes = _Passes(
         chain, chain.norm, operands.residual is not None, in_epilogue, in_epilogue and joins(chain, operands)
     )
-    (y, moments, prologue_moments), statistics = with_backward(passes.forward, passes.backward)(
+    (y, moments, prologue_moments, x), statistics = with_backward(passes.forward, passes.backward)(
         layer_before.aligned(operands)
     )
-    return Outcome([y], moments, statistics, prologue_moments=prologue_moments)
+    return Outcome([y], moments, statistics, prologue_moments=prologue_moments, x=x)
 
 
 def joins(chain: Chain, operands: Operands) -> bool:
@@ -97,7 +97,7 @@ class _Passes:
             moments = found[0] if found else None
         if norm.uses_moments and moments is None:
             moments = norm.moments_of(z, chain.options, mask, operands.measured)
-        all_moments = moments, loaded.moments if loaded else None
+        others = moments, loaded.moments if loaded else None, z if chain.hands_on else None
         coefficients, statistics = norm.linearised(z, moments, operands.norm)
         kept = _Kept(
             z,
@@ -113,7 +113,7 @@ class _Passes:
                 MaxPool, geometry=chain.pool.geometry, normalises=True, activation=chain.activation
             )
             y, winners = run_pass(pool, z, coefficients.rows)
-            return ((y, *all_moments), statistics), kept._replace(winners=winners)
+            return ((y, *others), statistics), kept._replace(winners=winners)
         if chain.gate:
             kept = kept._replace(gate=self._gate(z, coefficients.rows, operands.gate))
         apply = self._make(
@@ -124,7 +124,7 @@ class _Passes:
             inplace=norm.inplace,
         )
         (y,) = run_pass(apply, z, coefficients.rows, residual, kept.gate[0] if chain.gate else None)
-        return ((y, *all_moments), statistics), kept._replace(source=y) if norm.inplace else kept
+        return ((y, *others), statistics), kept._replace(source=y) if norm.inplace else kept
 
     def _gate(self, z: Array, rows: Array, parameters: Any) -> Any:
         def factors(sums: Array, parameters: Any) -> Array:
@@ -148,7 +148,7 @@ class _Passes:
         )
 
     def backward(self, kept: _Kept, cotangents: Any) -> Any:
-        (dy, dmoments, dprologue_moments), chain, inplace = cotangents, self.chain, self.norm.inplace
+        (dy, dmoments, dprologue_moments, dskip), chain, inplace = cotangents, self.chain, self.norm.inplace
         rows, activation, gate, dgate = kept.coefficients.rows, chain.activation, None, None
         if isinstance(chain.pool, MaxPool):
             (dy,) = run_pass(chain.pool.backward(), dy, kept.winners)
@@ -177,9 +177,10 @@ class _Passes:
             masked=kept.mask is not None,
             gated=bool(chain.gate),
             inplace=inplace,
+            adds_skip=chain.hands_on,
             owns_x=chain.conv is not None,
         )
-        (dx,), dkernel = run_pass(apply, *shared), None
+        (dx,), dkernel = run_pass(apply, *shared, dskip), None
         if chain.conv and kept.loaded and kept.kernel is not None:
             dx, dkernel = chain.conv.operand_gradients(run_pass, kept.loaded.x, kept.kernel, dx)
         return gradients._replace(inputs=[dx], kernel=dkernel)

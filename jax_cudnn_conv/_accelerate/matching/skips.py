@@ -1,0 +1,34 @@
+"""Leads a skip connection through the chain that it goes around, which then adds its gradient."""
+
+import dataclasses
+
+from ..graphs.graph import Graph, Node, Users, Value
+from .nodes import add_chain, read_chain
+
+
+def handed_on(x: Value, later: set[Node], users: Users) -> Value | None:
+    """A second value for x, which its later users get instead."""
+    if not (takers := users[x] & later):
+        return None
+    again = x.alike()
+    users[again] = takers
+    for node in takers:
+        node.inputs = [again if value is x else value for value in node.inputs]
+    return again
+
+
+def hand_on_skips(graph: Graph) -> None:
+    """Around a norm, to one later layer. XLA adds a gradient that it makes itself for nothing."""
+    users, nodes = graph.users(), graph.nodes()
+    for position, node in enumerate(nodes):
+        if node.op != "chain":
+            continue
+        chain, operands, outcome = read_chain(node)
+        if not chain.norm or chain.conv or chain.gate or len(operands.inputs) > 1:
+            continue
+        others = users[operands.x] - {node}
+        if [other.op for other in others] in (["chain"], ["conv"]) and others <= {*nodes[position:]}:
+            again = handed_on(operands.x, others, users)
+            add_chain(
+                dataclasses.replace(chain, hands_on=True), operands, outcome._replace(x=again), node.origin
+            )
