@@ -63,7 +63,7 @@ class Chain:
     pool: MaxPool | SumPool | None = None
     prologue: Prologue | None = None  # Only before an fprop of one input, without upsampling.
     measures: Norm | None = None  # A later chain's norm, whose moments this one takes of its result.
-    hands_on: bool = False  # As a prologue may, for a norm of one input with no convolution or gate.
+    hands_on: bool = False  # As a prologue may, where `norm_passes.can_hand_on`.
 
     def without(self, *links: str) -> "Chain":
         return dataclasses.replace(self, **{link: getattr(Chain, link) for link in links})

@@ -108,6 +108,11 @@ class ConvPass(Pass):
         """This pass, or a sibling, without an epilogue."""
         return dataclasses.replace(self, op=op or self.op, epilogue=Epilogue(), wide=self.wide and not op)
 
+    @property
+    def adding_dgrad(self) -> "ConvPass":
+        """The sibling that adds a further gradient of x to this fprop's."""
+        return dataclasses.replace(self.bare("dgrad"), epilogue=Epilogue(residual=True))
+
     def operands(self) -> dict[str, Axes]:
         return {role: _AXES[role] for role in ROLES[self.op][:2]} | self.epilogue.operands()
 

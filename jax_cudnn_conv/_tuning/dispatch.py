@@ -86,14 +86,27 @@ def has_joined_kernels(conv: ConvPass, x: Any) -> bool:
     return conv.geometry.groups > 1 or (gpu is not None and gpu.architecture == _HOPPER)
 
 
+def _may_use_halo(problem: Problem, x: Any) -> bool:
+    is_dense_window = problem.geometry.taps > 1 and problem.group_channels[0] > 1
+    return is_dense_window and problem.size("y") > 0 and _is_large_and_native(problem.pass_, x)
+
+
 def favours_own_kernels(conv: ConvPass, x: Any, kernel: Any, spared_images: int = 0) -> bool:
     """Whether, on the default device, our halo kernels are expected to beat cuDNN over the three passes."""
     problem = Problem.of(conv, x, kernel)
-    if not problem.size("y") or problem.group_channels[0] == 1 or not _is_large_and_native(conv, x):
+    if not _may_use_halo(problem, x):
         return False
     passes = [dataclasses.replace(problem, pass_=conv.bare(op)) for op in ROLES]
     ratios = (cost.halo_over_cudnn(one, (), spared_images=spared_images) for one in passes)
-    return problem.geometry.taps > 1 and sum(ratios) < len(passes)
+    return sum(ratios) < len(passes)
+
+
+def favours_adding_in_dgrad(conv: ConvPass, x: Any, kernel: Any) -> bool:
+    """Whether our halo kernel is expected to beat cuDNN at this fprop's dgrad, with a residual."""
+    problem = Problem.of(conv, x, kernel)
+    if not _may_use_halo(problem, x):
+        return False
+    return cost.halo_over_cudnn(dataclasses.replace(problem, pass_=conv.adding_dgrad), ()) < 1
 
 
 def _run_arranged(pass_: Pass, run: Runner, *operands: Array) -> list[Array]:

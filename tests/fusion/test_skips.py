@@ -1,4 +1,6 @@
-"""A skip connection around a norm, whose gradient the norm's last pass adds."""
+"""A skip connection around a norm, whose gradient the last pass back adds."""
+
+import re
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +18,16 @@ from support.fusing import (
     max_pool,
     results_and_gradients,
     standardise,
+    upsample,
 )
+from support.machine import H100
 from support.meshes import gathered_bytes, make_mesh, place
 from support.programs import assert_trees_close, no_tf32, on_cpu, random  # noqa: F401
 from support.programs import lax_conv as conv
 
 import jax_cudnn_conv as jcc
+from jax_cudnn_conv._backends import hardware
+from jax_cudnn_conv._tuning import dispatch
 
 ARGS = X, KERNEL, VECTOR
 
@@ -54,10 +60,40 @@ def test_results_and_gradients(name):
     assert_fuses(f, *ARGS)
 
 
+@pytest.fixture
+def in_any_dgrad(monkeypatch):
+    monkeypatch.setattr(dispatch, "favours_adding_in_dgrad", lambda *_: True)
+
+
+def u_net(x, w, v):
+    down = silu(standardise(conv(x, w, strides=2).astype("float32")).astype(x.dtype))
+    return conv(x, w) * upsample(down) * v
+
+
+def count_adding_dgrads(f, *args):
+    return len(
+        re.findall(r"op='dgrad'.*?residual=True", str(jax.make_jaxpr(gradient(jcc.fuse(f), 0))(*args)))
+    )
+
+
+def test_a_convolution_before_the_norm_adds_it(in_any_dgrad):
+    assert count_adding_dgrads(u_net, *ARGS) == 1
+    assert_fuses(u_net, *ARGS)
+
+
+@pytest.mark.parametrize(("architecture", "channels", "count"), [(90, 32, 1), (80, 32, 0), (90, 512, 0)])
+def test_only_our_own_dgrad_adds_it(architecture, channels, count, monkeypatch):
+    monkeypatch.setattr(hardware, "gpu", lambda: hardware.Gpu("", architecture, H100.cores, H100.cudnn))
+    monkeypatch.setattr(dispatch, "default_platform", lambda: "cuda")
+    shapes = (32, 96, 96, channels), (3, 3, channels, channels), (channels,)
+    assert count_adding_dgrads(u_net, *(jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in shapes)) == count
+
+
+@pytest.mark.parametrize("f", [block, u_net])
 @pytest.mark.parametrize("name", AROUND)
-def test_transformations(name):
+def test_transformations(name, f, in_any_dgrad):
     def network(x, w, v):
-        return block(conv(x, w * v), w, v)
+        return f(conv(x, w * v), w, v)
 
     assert_trees_close(jax.jit(AROUND[name](jcc.fuse(network)))(*ARGS), on_cpu(AROUND[name](network), *ARGS))
 
@@ -65,11 +101,12 @@ def test_transformations(name):
 @pytest.mark.parametrize(
     ("style", "spec"), [("auto", P("data")), ("auto", P(None, "data")), ("explicit", P("data"))]
 )
-def test_sharding(style, spec):
+@pytest.mark.parametrize("f", [block, u_net])
+def test_sharding(style, spec, f, in_any_dgrad):
     args, mesh = (random(4, 8, 4, 8), KERNEL, VECTOR), make_mesh(style, data=4)
     with jax.default_device(mesh.devices.flat[0]), jax.set_mesh(mesh):
         placed = place(mesh, args, [spec, P(), P()])
-        step = jax.jit(results_and_gradients(jcc.fuse(block))).lower(*placed).compile()
+        step = jax.jit(results_and_gradients(jcc.fuse(f))).lower(*placed).compile()
         results = step(*placed)
     assert gathered_bytes(step) == 0
-    assert_trees_close(results, on_cpu(results_and_gradients(block), *args))
+    assert_trees_close(results, on_cpu(results_and_gradients(f), *args))

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from ..._fusion.strategies import norm_passes
 from ..graphs.graph import Graph, Node, Users, Value
 from .nodes import add_chain, read_chain
 
@@ -24,10 +25,9 @@ def hand_on_skips(graph: Graph) -> None:
         if node.op != "chain":
             continue
         chain, operands, outcome = read_chain(node)
-        if not chain.norm or chain.conv or chain.gate or len(operands.inputs) > 1:
-            continue
-        others = users[operands.x] - {node}
-        if [other.op for other in others] in (["chain"], ["conv"]) and others <= {*nodes[position:]}:
+        others = users[operands.inputs[0]] - {node}
+        is_skip = [other.op for other in others] in (["chain"], ["conv"]) and others <= {*nodes[position:]}
+        if is_skip and norm_passes.can_hand_on(chain, operands):
             again = handed_on(operands.x, others, users)
             add_chain(
                 dataclasses.replace(chain, hands_on=True), operands, outcome._replace(x=again), node.origin

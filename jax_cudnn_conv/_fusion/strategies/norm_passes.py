@@ -20,6 +20,7 @@ from ..._passes.norm import Apply, BackwardApply, BackwardReduce, stack_rows
 from ..._passes.pool import MaxPool
 from ..._primitive.primitive import run_pass
 from ..._primitive.sharding import align
+from ..._tuning import dispatch
 from .. import layer_before
 from ..chain import Chain, Operands, Outcome, Prologue, RunChain
 from ..differentiation import with_backward
@@ -62,6 +63,16 @@ def joins(chain: Chain, operands: Operands) -> bool:
     )
 
 
+def can_hand_on(chain: Chain, operands: Operands) -> bool:
+    """Whether the last pass back can add a further gradient of the chain's input for less than XLA can."""
+    if not (chain.norm and chain.norm.uses_moments) or len(operands.inputs) > 1:
+        return False
+    if not chain.conv:
+        return not chain.gate
+    is_plain = chain.conv.op == "fprop" and not (chain.prologue or chain.upsampling)
+    return is_plain and dispatch.favours_adding_in_dgrad(chain.conv, operands.x, operands.kernel)
+
+
 class _Kept(NamedTuple):
     source: Array  # z, or y in place.
     coefficients: Coefficients
@@ -97,7 +108,7 @@ class _Passes:
             moments = found[0] if found else None
         if norm.uses_moments and moments is None:
             moments = norm.moments_of(z, chain.options, mask, operands.measured)
-        others = moments, loaded.moments if loaded else None, z if chain.hands_on else None
+        others = moments, loaded.moments if loaded else None, operands.x if chain.hands_on else None
         coefficients, statistics = norm.linearised(z, moments, operands.norm)
         kept = _Kept(
             z,
@@ -177,12 +188,17 @@ class _Passes:
             masked=kept.mask is not None,
             gated=bool(chain.gate),
             inplace=inplace,
-            adds_skip=chain.hands_on,
+            adds_skip=chain.hands_on and not chain.conv,
             owns_x=chain.conv is not None,
         )
-        (dx,), dkernel = run_pass(apply, *shared, dskip), None
-        if chain.conv and kept.loaded and kept.kernel is not None:
-            dx, dkernel = chain.conv.operand_gradients(run_pass, kept.loaded.x, kept.kernel, dx)
+        if not (chain.conv and kept.loaded and kept.kernel is not None):
+            return gradients._replace(inputs=run_pass(apply, *shared, dskip))
+        (dz,) = run_pass(apply, *shared)
+        if chain.hands_on:
+            (dx,) = run_pass(chain.conv.adding_dgrad, dz, kept.kernel, dskip)
+        else:
+            dx = chain.conv.operand_gradient(run_pass, 0, kept.kernel, dz)
+        dkernel = chain.conv.operand_gradient(run_pass, 1, kept.loaded.x, dz)
         return gradients._replace(inputs=[dx], kernel=dkernel)
 
     def _through_depthwise(
