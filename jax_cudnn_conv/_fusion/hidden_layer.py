@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from .._base.options import current_options
 from .._passes.activations import Activation
@@ -28,9 +28,9 @@ _CHANNEL_MULTIPLE = 8
 _MOST_OUTPUTS = 1024  # With more, arithmetic outweighs the traffic, and cuBLAS's is faster.
 
 
-def _as_dgrad(hidden: Any) -> ConvPass:
+def _as_dgrad(hidden: Any, precision: lax.Precision = lax.Precision.DEFAULT) -> ConvPass:
     geometry = Geometry.of([Axis(size) for size in hidden.shape[1:-1]])
-    return ConvPass(op="dgrad", geometry=geometry, options=current_options())
+    return ConvPass(op="dgrad", geometry=geometry, precision=precision, options=current_options())
 
 
 def pays_off(hidden: Any, kernel: Any) -> bool:
@@ -46,7 +46,8 @@ def pays_off(hidden: Any, kernel: Any) -> bool:
 @dataclasses.dataclass(frozen=True)
 class HiddenLayer:
     activation: Activation
-    # The model's own operations, with their types and precision.
+    precision: lax.Precision
+    # The model's own operations.
     activate: Callable[[Array], Array]
     dense: Callable[[Array, Array], Array]
 
@@ -65,7 +66,7 @@ class HiddenLayer:
 
     def _backward(self, kept: Any, dy: Array) -> list[Array | None]:
         (z, kernel, bias), hidden = kept
-        conv = _as_dgrad(z)
+        conv = _as_dgrad(z, self.precision)
         dgrad = SummingDgrad(
             conv=conv, prologue_activation=self.activation, biased=bias is not None, options=conv.options
         )

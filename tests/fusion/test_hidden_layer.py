@@ -1,5 +1,7 @@
 """The activation between two dense layers on an image, whose way back is one pass."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -70,6 +72,15 @@ def test_results_and_gradients(name, everywhere):
     f, expected = NETWORKS[name]
     assert [links for links in chains(jcc.fuse(f), *ARGS) if "dense" in links] == expected
     assert_fuses(f, *ARGS)
+
+
+@pytest.mark.parametrize("precision", ["default", "highest"])
+def test_the_pass_has_the_precision_of_the_dense_layer(precision, everywhere):
+    def network(x, w, v):
+        return jnp.matmul(gelu(image(x, w) @ w + v), w.T, precision=precision)
+
+    jaxpr = jax.make_jaxpr(gradient(jcc.fuse(network)))(*ARGS)
+    assert re.findall(r"SummingDgrad.*?Precision\.(\w+)", str(jaxpr)) == [precision.upper()]
 
 
 @pytest.mark.parametrize("name", AROUND)

@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 
+from ..._api import arguments
 from ..._fusion import hidden_layer
 from ..graphs.broadcasts import Broadcasts
 from ..graphs.graph import Graph, Users, Value, define
@@ -18,6 +19,7 @@ def _is_dense(y: Value) -> bool:
         and x.dtype == kernel.dtype == y.dtype
         and not any(kernel.aval.sharding.spec)
         and params["out_sharding"] is None
+        and isinstance(params["precision"], tuple | None)  # Not an algorithm.
     )
 
 
@@ -35,6 +37,7 @@ def _replace(y: Value, z: Value, *bias: Value) -> None:
     dense, (hidden, kernel) = y.node, y.node.inputs
     layer = hidden_layer.HiddenLayer(
         hidden.node.params["activation"],
+        arguments.precision(dense.params["precision"] or "default"),
         lambda x: hidden.node.apply(x)[0],
         lambda x, kernel: dense.apply(x, kernel)[0],
     )
