@@ -4,13 +4,20 @@ import re
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from jax import P
 from jax.nn import gelu, relu
-from support.fusing import AROUND, assert_fuses, chains, gradient, results_and_gradients
+from support.fusing import (
+    AROUND,
+    assert_as_accurate_fused,
+    assert_fuses,
+    assert_fuses_on_shards,
+    chains,
+    gradient,
+    results_and_gradients,
+)
 from support.machine import H100
-from support.meshes import gathered_bytes, make_mesh, place
+from support.meshes import make_mesh, place
 from support.programs import assert_trees_close, call_names, no_tf32, on_cpu, random  # noqa: F401
 from support.programs import lax_conv as conv
 
@@ -100,12 +107,8 @@ def test_transformations(name, everywhere):
 def test_sharding(style, specs, everywhere):
     mesh = make_mesh(style, data=4)
     with jax.default_device(mesh.devices.flat[0]), jax.set_mesh(mesh):
-        placed = place(mesh, ARGS, specs)
-        assert "bias, gelu, dense" in chains(jcc.fuse(block), *placed)
-        step = jax.jit(results_and_gradients(jcc.fuse(block))).lower(*placed).compile()
-        results = step(*placed)
-    assert specs[0] == P() or gathered_bytes(step) == 0
-    assert_trees_close(results, on_cpu(results_and_gradients(block), *ARGS))
+        assert "bias, gelu, dense" in chains(jcc.fuse(block), *place(mesh, ARGS, specs))
+    assert_fuses_on_shards(block, ARGS, style, specs, may_gather=specs[0] == P())
 
 
 def test_under_shard_map(everywhere):
@@ -139,13 +142,4 @@ def test_the_kernel_is_as_accurate_as_the_plain_model():
         pytest.skip("needs another GPU")
     args = large_arguments()
     assert "summing_dgrad" in call_names(jax.jit(gradient(jcc.fuse(block))).lower(*args).as_text())
-
-    def run(network, *args):
-        y, pullback = jax.vjp(network, *args)
-        return y, *pullback(random(*y.shape, seed=1).astype(jnp.bfloat16).astype(y.dtype))
-
-    exact = on_cpu(lambda *args: run(block, *args), *(v.astype(np.float32) for v in args))
-    ours, plain = (jax.jit(run, static_argnums=0)(g, *args) for g in (jcc.fuse(block), block))
-    for want, *results in zip(exact, ours, plain, strict=True):
-        our_error, plain_error = (np.linalg.norm(np.asarray(got, np.float32) - want) for got in results)
-        assert our_error <= 2 * plain_error
+    assert_as_accurate_fused(block, *args)

@@ -2,21 +2,20 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from jax import P, lax
 from jax.nn import relu, relu6, silu
 from support.fusing import (
     AROUND,
+    assert_as_accurate_fused,
     assert_fuses,
+    assert_fuses_on_shards,
     chains,
     gradient,
     max_pool,
-    results_and_gradients,
     standardise,
 )
 from support.machine import H100
-from support.meshes import gathered_bytes, make_mesh, place
 from support.programs import assert_trees_close, no_tf32, on_cpu, random  # noqa: F401
 from support.programs import lax_conv as conv
 
@@ -146,13 +145,7 @@ def test_transformations(name, f, everywhere):
     ("style", "spec"), [("auto", P("data")), ("auto", P(None, "data")), ("explicit", P("data"))]
 )
 def test_sharding(style, spec, f, everywhere):
-    mesh = make_mesh(style, data=4)
-    with jax.default_device(mesh.devices.flat[0]), jax.set_mesh(mesh):
-        placed = place(mesh, ARGS, [spec, P(), P()])
-        step = jax.jit(results_and_gradients(jcc.fuse(f))).lower(*placed).compile()
-        results = step(*placed)
-    assert gathered_bytes(step) == 0
-    assert_trees_close(results, on_cpu(results_and_gradients(f), *ARGS))
+    assert_fuses_on_shards(f, ARGS, style, [spec, P(), P()])
 
 
 def large_arguments():
@@ -178,13 +171,4 @@ def test_the_kernels_are_as_accurate_as_the_plain_model(f):
         pytest.skip("needs another GPU")
     args = large_arguments()
     assert any(links.count("batch norm") == 2 for links in chains(jcc.fuse(f), *args))
-
-    def run(network, *args):
-        y, pullback = jax.vjp(network, *args)
-        return y, *pullback(random(*y.shape, seed=1).astype(jnp.bfloat16).astype(y.dtype))
-
-    exact = jax.jit(run, static_argnums=0)(f, *(v.astype(np.float32) for v in args))
-    ours, plain = (jax.jit(run, static_argnums=0)(g, *args) for g in (jcc.fuse(f), f))
-    for want, *results in zip(exact, ours, plain, strict=True):
-        our_error, plain_error = (np.linalg.norm(np.asarray(got, np.float32) - want) for got in results)
-        assert our_error <= 2 * plain_error
+    assert_as_accurate_fused(f, *args)

@@ -4,7 +4,6 @@ import random as choices
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from jax import P
 from jax.nn import leaky_relu, relu, silu
@@ -13,17 +12,17 @@ from support.fusing import (
     KERNEL,
     VECTOR,
     X,
+    assert_as_accurate_fused,
     assert_fuses,
+    assert_fuses_on_shards,
     chains,
     gradient,
     in_groups,
     max_pool,
-    results_and_gradients,
     standardise,
     upsample,
 )
 from support.machine import H100
-from support.meshes import gathered_bytes, make_mesh, place
 from support.programs import assert_trees_close, call_names, cuda_text, no_tf32, on_cpu, random  # noqa: F401
 from support.programs import lax_conv as conv
 
@@ -157,13 +156,8 @@ def test_transformations(name, f, everywhere):
     ],
 )
 def test_sharding(style, spec, f, everywhere):
-    args, mesh = (random(4, 8, 4, 8), KERNEL, VECTOR), make_mesh(style, data=4)
-    with jax.default_device(mesh.devices.flat[0]), jax.set_mesh(mesh):
-        placed = place(mesh, args, [spec, P(), P()])
-        step = jax.jit(results_and_gradients(jcc.fuse(f))).lower(*placed).compile()
-        results = step(*placed)
-    assert len(spec) == 4 or gathered_bytes(step) == 0
-    assert_trees_close(results, on_cpu(results_and_gradients(f), *args))
+    args = random(4, 8, 4, 8), KERNEL, VECTOR
+    assert_fuses_on_shards(f, args, style, [spec, P(), P()], may_gather=len(spec) == 4)
 
 
 def in_half(f):
@@ -206,13 +200,4 @@ def test_the_kernels_are_as_accurate_as_the_plain_model(f, dtype):
         pytest.skip("needs another GPU")
     network, args = in_half(f), large_arguments(dtype)
     assert any(not links.startswith("conv") for links in chains(jcc.fuse(network), *args))
-
-    def run(network, *args):
-        y, pullback = jax.vjp(network, *args)
-        return y, *pullback(random(*y.shape, seed=1).astype(dtype).astype(y.dtype))
-
-    exact = on_cpu(lambda *args: run(network, *args), *(v.astype(np.float32) for v in args))
-    ours, plain = (jax.jit(run, static_argnums=0)(g, *args) for g in (jcc.fuse(network), network))
-    for want, *results in zip(exact, ours, plain, strict=True):
-        our_error, plain_error = (np.linalg.norm(np.asarray(got, np.float32) - want) for got in results)
-        assert our_error <= 2 * plain_error
+    assert_as_accurate_fused(network, *args)

@@ -13,15 +13,14 @@ from support.fusing import (
     VECTOR,
     X,
     assert_fuses,
+    assert_fuses_on_shards,
     gradient,
     in_groups,
     max_pool,
-    results_and_gradients,
     standardise,
     upsample,
 )
 from support.machine import H100
-from support.meshes import gathered_bytes, make_mesh, place
 from support.programs import assert_trees_close, no_tf32, on_cpu, random  # noqa: F401
 from support.programs import lax_conv as conv
 
@@ -103,10 +102,4 @@ def test_transformations(name, f, in_any_dgrad):
 )
 @pytest.mark.parametrize("f", [block, u_net])
 def test_sharding(style, spec, f, in_any_dgrad):
-    args, mesh = (random(4, 8, 4, 8), KERNEL, VECTOR), make_mesh(style, data=4)
-    with jax.default_device(mesh.devices.flat[0]), jax.set_mesh(mesh):
-        placed = place(mesh, args, [spec, P(), P()])
-        step = jax.jit(results_and_gradients(jcc.fuse(f))).lower(*placed).compile()
-        results = step(*placed)
-    assert gathered_bytes(step) == 0
-    assert_trees_close(results, on_cpu(results_and_gradients(f), *args))
+    assert_fuses_on_shards(f, (random(4, 8, 4, 8), KERNEL, VECTOR), style, [spec, P(), P()])

@@ -6,6 +6,7 @@ import numpy as np
 from jax import lax
 
 import jax_cudnn_conv as jcc
+from support.meshes import gathered_bytes, make_mesh, place
 from support.programs import assert_trees_close, on_cpu, random
 
 X, KERNEL, VECTOR = random(3, 6, 4, 8), random(3, 3, 8, 8) / 8, 1 + random(8) / 4
@@ -41,6 +42,32 @@ def assert_fuses(f, *args, expected=None):
     assert_trees_close(
         jax.jit(results_and_gradients(jcc.fuse(f)))(*args), on_cpu(results_and_gradients(f), *args)
     )
+
+
+def assert_fuses_on_shards(f, args, style, specs, may_gather=False):
+    """The same results and gradients on four devices, whose axis is called "data"."""
+    mesh = make_mesh(style, data=4)
+    with jax.default_device(mesh.devices.flat[0]), jax.set_mesh(mesh):
+        placed = place(mesh, args, specs)
+        step = jax.jit(results_and_gradients(jcc.fuse(f))).lower(*placed).compile()
+        results = step(*placed)
+    assert may_gather or gathered_bytes(step) == 0
+    assert_trees_close(results, on_cpu(results_and_gradients(f), *args))
+
+
+def assert_as_accurate_fused(f, *args):
+    """In a half type, the result and each gradient are at most twice as far from float32's as `f`'s own."""
+    dtype = args[0].dtype
+
+    def run(network, *args):
+        y, pullback = jax.vjp(network, *args)
+        return y, *pullback(random(*y.shape, seed=1).astype(dtype).astype(y.dtype))
+
+    exact = on_cpu(lambda *args: run(f, *args), *(v.astype(np.float32) for v in args))
+    ours, plain = (jax.jit(run, static_argnums=0)(g, *args) for g in (jcc.fuse(f), f))
+    for want, *results in zip(exact, ours, plain, strict=True):
+        our_error, plain_error = (np.linalg.norm(np.asarray(got, np.float32) - want) for got in results)
+        assert our_error <= 2 * plain_error
 
 
 def standardise(x, axes=(0, 1, 2)):
