@@ -1,1 +1,1 @@
-"""The networks. Each is written once, over a small layer interface that every framework implements."""
+"""The networks. Most are written once, over a small layer interface that every framework implements."""

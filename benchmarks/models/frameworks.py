@@ -17,7 +17,7 @@ Wrap = Callable[[Any], Any]
 class Trainable(NamedTuple):
     parameters: Any
     state: Any
-    apply: Callable[[Any, Any, Array], tuple[Array, Any]]  # To the logits and the new state.
+    apply: Callable[[Any, Any, Array], tuple[Array, Any]]  # To the output and the new state.
 
 
 def _in_bfloat16(tree: Any) -> Any:
