@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from benchmarks.problems import Case, Conv, Operand, Operator, Shape
+from benchmarks.problems import AnyNetwork, Case, Conv, Operand, Operator, Shape
 
 PERIOD = 262_147  # A prime, so that no row or channel repeats another.
 SAMPLE_SIZE = 256
@@ -48,4 +48,6 @@ def difference(samples: Samples, expected: Samples) -> float:
 
 def tolerance(case: Case) -> float:
     """A few bfloat16 roundings. Flipped ReLUs add up to more, as does XLA's bfloat16 sum for a bias."""
+    if isinstance(case, AnyNetwork) and case.dtype == "float32":
+        return 0.02  # Its products round to TF32, which has three more bits.
     return 0.02 if isinstance(case, Conv) and not case.activation else 0.1

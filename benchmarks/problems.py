@@ -165,25 +165,43 @@ class Pool:
 
 @dataclass(frozen=True)
 class Network:
-    """One bfloat16 training step: mean squared error, and SGD with momentum on float32 parameters."""
+    """One training step: mean squared error, and SGD with momentum on float32 parameters."""
 
     name: str
     apply: Callable[[Layers, Tensor], Tensor]
     shape: Shape
     xla_seconds: float
     torch_gib: float  # Roughly what PyTorch needs, which unlike XLA cannot tell before it runs.
-    framework: str = "flax"  # Any other brings its own model, and `apply` only gives the floor.
+    framework: str = "flax"  # Any other brings its own bfloat16 model, and `apply` only gives the floor.
+    dtype: str = "bfloat16"  # Of the input and the computation.
 
     def work(self) -> list[Work]:
         """The convolutions and dense layers alone. The first has no gradient for its input."""
-        layers = ShapeLayers()
+        layers = ShapeLayers(self.dtype)
         self.apply(layers, Outline(self.shape))
         return layers.work[1:]
 
     def tiny(self) -> "Network":
         _, *size, channels = self.shape
-        side = 16 if len(size) != 2 else 48
+        side = {1: 16, 2: 48, 3: 32}[len(size)]  # Any less, and PyTorch refuses to normalise a single voxel.
         return replace(self, shape=(2, *(min(d, side) for d in size), min(channels, 8)))
+
+
+@dataclass(frozen=True)
+class PublicNetwork:
+    """The same step on the module of this name in `models.public`, which only a JAX worker imports."""
+
+    name: str
+    xla_seconds: float
+    dtype: str = "float32"  # Of the computation.
+    is_tiny: bool = False
+
+    def work(self) -> list[Work]:
+        """Only JAX can follow its shapes, so it has no floor."""
+        return []
+
+    def tiny(self) -> "PublicNetwork":
+        return replace(self, is_tiny=True)
 
 
 @dataclass(frozen=True)
@@ -204,12 +222,13 @@ class Outline:
 class ShapeLayers(Layers):
     """Follows shapes through a network and notes each convolution's work."""
 
-    def __init__(self) -> None:
+    def __init__(self, dtype: str) -> None:
+        self.dtype = dtype
         self.work: list[Work] = []
 
     def _run(self, x: Outline, *settings: int, transposed: bool = False) -> Outline:
         conv = Conv("", x.shape[0], x.shape[1:-1], x.shape[-1], *settings, transposed=transposed)  # type: ignore[arg-type, misc]
-        self.work += conv.work()
+        self.work += replace(conv, dtype=self.dtype).work()
         return Outline(conv.output.shape)
 
     def conv(
@@ -253,7 +272,8 @@ class ShapeLayers(Layers):
 
 
 Operator = Conv | Norm | Pool
-Case = Operator | Network
+AnyNetwork = Network | PublicNetwork
+Case = Operator | AnyNetwork
 
 
 def floor_ms(case: Case, tflops: float, terabytes: float) -> float:

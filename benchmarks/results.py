@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks import data
 from benchmarks.problems import floor_ms
-from benchmarks.tasks import CONTENDERS, Task
+from benchmarks.tasks import CONTENDERS, Task, as_computed
 
 Row = dict[str, Any]
 
@@ -80,7 +80,8 @@ class Results:
                 self._compare(task)
             self._save_rows()
         shown = [f"{k} {news[k]:.3g}" for k in ("first_s", "warm_first_s", "ms") if k in news]
-        self.log(f"{task.contender:10} {task.case.name:40} {news.get('error') or ', '.join(shown) or 'done'}")
+        outcome = news.get("error") or ", ".join(shown) or "done"
+        self.log(f"{task.contender:10} {task.set:10} {task.case.name:40} {outcome}")
 
     def close(self) -> None:
         self._save_rows()
@@ -88,8 +89,9 @@ class Results:
 
     def _row(self, task: Task) -> Row:
         names = {"set": task.set, "case": task.case.name, "contender": task.contender}
-        floor = {"floor_ms": _rounded(floor_ms(task.case, *self._peaks))}
-        return self._rows.setdefault(_key(*names.values()), {**names, **floor})
+        floor = floor_ms(as_computed(task.case, task.contender), *self._peaks)
+        row = {**names, "floor_ms": _rounded(floor)} if floor else names
+        return self._rows.setdefault(_key(*names.values()), row)
 
     def _compare(self, task: Task) -> None:
         """Checks each of the case's results against the nearest peer's, since a peer can be wrong too."""
@@ -100,7 +102,7 @@ class Results:
             if peers:
                 # The bound keeps infinity, which JSON lacks, out of the file.
                 difference = min(9.0, *(data.difference(samples[who], peer) for peer in peers))
-                agrees = difference <= data.tolerance(task.case)
+                agrees = difference <= data.tolerance(as_computed(task.case, who))
                 self._rows[keys[who]].update(agrees=agrees, difference=_rounded(difference))
 
     def _save_rows(self) -> None:

@@ -12,7 +12,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from benchmarks.problems import Network
+from benchmarks.problems import AnyNetwork
 from benchmarks.results import Results
 from benchmarks.tasks import CONTENDERS, Task, share
 from benchmarks.worker import Worker, WorkerLost
@@ -74,7 +74,7 @@ class Wave:
         # Compiling ends in time to measure, and no case starts just before that.
         left = settings.deadline - time.monotonic()
         measuring = MEASURE_SECONDS * sum(
-            8 if isinstance(t.case, Network) else 1 for t in chain(*self.groups)
+            8 if isinstance(t.case, AnyNetwork) else 1 for t in chain(*self.groups)
         )
         self.cutoff = settings.deadline - min(measuring, 0.4 * left)
         self.last_start = self.cutoff - min(15, 0.1 * left)
@@ -149,7 +149,7 @@ class Wave:
     def _measure(self) -> None:
         self.cutoff = self.settings.deadline
         for worker in sorted(
-            self.ready, key=lambda worker: not isinstance(self.ready[worker][0].case, Network)
+            self.ready, key=lambda worker: not isinstance(self.ready[worker][0].case, AnyNetwork)
         ):
             for task in self.ready[worker]:
                 if time.monotonic() > self.cutoff:

@@ -21,6 +21,7 @@ LABELS = {
     "inplace": "in place",
     "heuristic": '`search="heuristic"`',
     "step": "`accelerate(step)`",
+    "mixed": "`dtype=jnp.bfloat16`",
     "xla": "XLA",
     "torch": "PyTorch",
     "compile": "`torch.compile`",
@@ -97,8 +98,9 @@ def _markdown(lines: Sequence[dict[str, str]]) -> str:
     )
 
 
-def _floor(entry: Entry) -> float:
-    return next(iter(entry.values()))["floor_ms"]
+def _floor(entry: Entry, contender: str = "jcc") -> float:
+    """One for all who compute in the same type."""
+    return next(row["floor_ms"] for who, row in entry.items() if (who == "mixed") == (contender == "mixed"))
 
 
 def _worst(cases: dict[str, Entry]) -> dict[str, Entry]:
@@ -152,7 +154,15 @@ def operator_summary(rows: Sequence[Row], contenders: Sequence[str]) -> str:
     return _markdown(lines)
 
 
-def network_summary(rows: Sequence[Row]) -> str:
+def _mixed_cells(entry: Entry) -> dict[str, str]:
+    """The peers compute in the model's own type, so mixed precision is compared with ours in that type."""
+    return {
+        LABELS["mixed"]: _cell(entry, "mixed"),
+        "further gain": _times(speedup(entry, "mixed", ["jcc"])),
+    }
+
+
+def network_summary(rows: Sequence[Row], set_name: str) -> str:
     return _markdown(
         [
             {
@@ -162,34 +172,35 @@ def network_summary(rows: Sequence[Row]) -> str:
                 **{NETWORK_LABELS[who]: _cell(entry, who) for who in PEERS},
                 "vs Flax": _times(speedup(entry, "jcc", ["xla"])),
                 "vs fastest peer": _times(against_all(entry, "jcc")),
+                **_mixed_cells(entry),
             }
-            for name, entry in entries(rows, "networks").items()
+            for name, entry in entries(rows, set_name).items()
         ]
     )
 
 
-def network_table(rows: Sequence[Row]) -> str:
+def network_table(rows: Sequence[Row], set_name: str) -> str:
     return _markdown(
         [
             {
                 "network": f"`{name}`",
                 "written with": NETWORK_LABELS.get(who, who),
                 "step (ms)": _cell(entry, who),
-                "floor (ms)": _number(_floor(entry)),
+                "floor (ms)": _number(_floor(entry, who)),
                 "vs Flax": _times(speedup(entry, who, ["xla"])),
                 "vs fastest peer": _times(against_all(entry, who)),
                 "temporaries (GiB)": _number(value(entry, who, "gib")),
                 "first result (s)": _number(value(entry, who, "first_s")),
                 "warm cache (s)": _number(value(entry, who, "warm_first_s")),
             }
-            for name, entry in entries(rows, "networks").items()
+            for name, entry in entries(rows, set_name).items()
             for who in CONTENDERS
             if who in entry
         ]
     )
 
 
-def framework_table(rows: Sequence[Row]) -> str:
+def wrapping_table(rows: Sequence[Row], set_name: str) -> str:
     return _markdown(
         [
             {
@@ -197,8 +208,9 @@ def framework_table(rows: Sequence[Row]) -> str:
                 NETWORK_LABELS["jcc"]: _cell(entry, "jcc"),
                 "unwrapped": _cell(entry, "xla"),
                 "gain": _times(speedup(entry, "jcc")),
+                **_mixed_cells(entry),
             }
-            for name, entry in entries(rows, "frameworks").items()
+            for name, entry in entries(rows, set_name).items()
         ]
     )
 
@@ -281,12 +293,15 @@ def render(machine: Row, rows: Sequence[Row]) -> dict[str, str]:
         "compile": compile_table(rows),
         "scaling": scaling_table(rows),
         "inplace": inplace_table(rows),
-        "frameworks": framework_table(rows),
+        "frameworks": wrapping_table(rows, "frameworks"),
+        "public": wrapping_table(rows, "public"),
         "first-result": first_result_table(rows),
-        "networks": network_table(rows),
+        "networks": network_table(rows, "networks"),
+        "float32": network_table(rows, "float32"),
         "forced-summary": operator_summary(rows, variants),
         "operator-summary": operator_summary(rows, ["jcc"]),
-        "network-summary": network_summary(rows),
+        "network-summary": network_summary(rows, "networks"),
+        "float32-summary": network_summary(rows, "float32"),
         "machine": machine_line(machine, rows),
     }
     return {name: text for name, text in tables.items() if text}
@@ -296,7 +311,7 @@ def faults(rows: Iterable[Row]) -> list[str]:
     """A line for each row that failed or disagrees. A forced route may lack a case."""
     lines = []
     for row in rows:
-        who = f"{row['contender']} on {row['case']}"
+        who = f"{row['contender']} on {row['case']} ({row['set']})"
         if "error" in row and not _unsupported(row):
             lines.append(f"FAILED: {who}: {row['error']}")
         if "warm_error" in row:

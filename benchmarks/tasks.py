@@ -3,10 +3,10 @@
 import heapq
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from benchmarks.problems import Case, Conv, Network
+from benchmarks.problems import AnyNetwork, Case, Conv
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ CONTENDERS = {
     "inplace": Contender("the same with in-place batch norm"),
     "rewritten": Contender("ConvBatchNorm wherever a batch norm follows a convolution"),
     "step": Contender("the whole step of a stock model under accelerate"),
+    "mixed": Contender("the float32 model under accelerate with dtype=bfloat16"),
     "xla": Contender("lax and stock Flax", ours=False),
     "torch": Contender(
         "PyTorch; the better of two layouts, and in networks with or without a CUDA graph",
@@ -48,13 +49,21 @@ DEFAULT_CONTENDERS = {
     "unseen": ("jcc", "xla", "torch"),
     "sweep": ("jcc", "torch"),
     "networks": ("jcc", "import", "layers", "rewritten", "step", "xla", "torch", "compile"),
+    "float32": ("jcc", "mixed", "xla", "torch", "compile"),
+    "public": ("jcc", "mixed", "xla"),
     "frameworks": ("jcc", "xla"),
     "inplace": ("inplace", "layers", "xla"),
     "scaling": ("jcc",),
     "compile": ("heuristic", "jcc", "exhaustive"),
 }
 WARM_SETS = ("dense", "transposed", "depthwise", "norm")
+MIXED_DTYPE = "bfloat16"
 START_SECONDS = 8
+
+
+def as_computed(case: Case, contender: str) -> Case:
+    """The case in the type that the contender computes in, which sets its floor and its tolerance."""
+    return replace(case, dtype=MIXED_DTYPE) if contender == "mixed" else case
 
 
 @dataclass(frozen=True)
@@ -75,12 +84,12 @@ class Task:
 
     @property
     def is_jax_network(self) -> bool:
-        return isinstance(self.case, Network) and CONTENDERS[self.contender].framework == "jax"
+        return isinstance(self.case, AnyNetwork) and CONTENDERS[self.contender].framework == "jax"
 
     @cached_property
     def company(self) -> tuple[str, bool, bool]:
         """Equal for tasks that may share a process. A shape met twice would not be compiled cold."""
-        return self.contender, isinstance(self.case, Network), self.set in ("scaling", "compile")
+        return self.contender, isinstance(self.case, AnyNetwork), self.set in ("scaling", "compile")
 
     @cached_property
     def seconds(self) -> float:
@@ -90,10 +99,10 @@ class Task:
         if not CONTENDERS[self.contender].ours and isinstance(self.case, Conv) and self.case.is_depthwise:
             return 7 if self.contender == "torch" else 20  # cuDNN compiles these engines at run time.
         if self.contender == "torch":
-            return 10 if isinstance(self.case, Network) else 2
+            return 10 if isinstance(self.case, AnyNetwork) else 2
         if self.contender == "xla" or not self.runs:
             return self.case.xla_seconds
-        if isinstance(self.case, Network):
+        if isinstance(self.case, AnyNetwork):
             return max(8 + 3 * len(set(self.case.work())), self.case.xla_seconds)
         return 4
 

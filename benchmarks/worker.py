@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from benchmarks.problems import Network
+from benchmarks.problems import AnyNetwork
 from benchmarks.tasks import CONTENDERS, Task
 
 
@@ -42,7 +42,7 @@ def _serve(parent: Connection, first: Task, caches: Path, environment: dict[str,
         framework.take_turns_at_timing(caches.parent / "timing.lock")
     versions = framework.start()
     # The profiler loads slowly, and then slows every launch, which a network's wall clock would count.
-    if not isinstance(first.case, Network):
+    if not isinstance(first.case, AnyNetwork):
         framework.trace(framework.start)
     parent.send(versions)
     runners = {}

@@ -1,7 +1,10 @@
 """A network's training step in JAX, over stock layers or this package's."""
 
+import importlib
+import inspect
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,9 +19,9 @@ import jax_cudnn_conv as jcc
 from benchmarks import data
 from benchmarks.models import frameworks
 from benchmarks.models.layers import NORM_GROUPS, Layers, padding_of
-from benchmarks.problems import Network
+from benchmarks.problems import AnyNetwork, Network, PublicNetwork
+from benchmarks.tasks import MIXED_DTYPE
 
-DTYPE = jnp.bfloat16
 OPTIMIZER = optax.sgd(1e-3, momentum=0.9)
 
 
@@ -41,8 +44,8 @@ class _Gain(nn.Module):
 class StockLayers(Layers):
     """Flax's layers. With `jcc.linen` as the library, only the import has changed."""
 
-    def __init__(self, library: Any = nn) -> None:
-        self.nn = library
+    def __init__(self, dtype: str = "bfloat16", library: Any = nn) -> None:
+        self.dtype, self.nn = jnp.dtype(dtype), library
 
     def conv(
         self,
@@ -55,14 +58,15 @@ class StockLayers(Layers):
         bias: bool = True,
     ) -> Array:
         window = _window(x, k, stride, dilation)
-        return self.nn.Conv(features, **window, feature_group_count=groups, use_bias=bias, dtype=DTYPE)(x)
+        layer = self.nn.Conv(features, **window, feature_group_count=groups, use_bias=bias, dtype=self.dtype)
+        return layer(x)
 
     def conv_transpose(self, x: Array, features: int, k: int, stride: int, bias: bool = True) -> Array:
-        rank = x.ndim - 2
-        return self.nn.ConvTranspose(features, (k,) * rank, (stride,) * rank, use_bias=bias, dtype=DTYPE)(x)
+        window, strides = (k,) * (x.ndim - 2), (stride,) * (x.ndim - 2)
+        return self.nn.ConvTranspose(features, window, strides, use_bias=bias, dtype=self.dtype)(x)
 
     def dense(self, x: Array, features: int) -> Array:
-        return self.nn.Dense(features, dtype=DTYPE)(x)
+        return self.nn.Dense(features, dtype=self.dtype)(x)
 
     def norm(self, x: Array, kind: str) -> Array:
         layers = {
@@ -72,7 +76,7 @@ class StockLayers(Layers):
             "layer": self.nn.LayerNorm,
             "rms": self.nn.RMSNorm,
         }
-        return layers[kind](dtype=DTYPE)(x)
+        return layers[kind](dtype=self.dtype)(x)
 
     def activate(self, x: Array, name: str) -> Array:
         return getattr(self.nn, name)(x)
@@ -96,12 +100,12 @@ class StockLayers(Layers):
 class ActivatingLayers(StockLayers):
     """Our layers, with `activation=` and `residual=` given to batch norm."""
 
-    def __init__(self, inplace: bool = False) -> None:
-        super().__init__(jcc.linen)
+    def __init__(self, dtype: str, inplace: bool = False) -> None:
+        super().__init__(dtype, jcc.linen)
         self.inplace = inplace
 
     def batch_norm(self, x: Array, activation: str | None, residual: Array | None = None) -> Array:
-        layer = self.nn.BatchNorm(False, dtype=DTYPE, activation=activation, inplace=self.inplace)
+        layer = self.nn.BatchNorm(False, dtype=self.dtype, activation=activation, inplace=self.inplace)
         return layer(x, residual=residual)
 
 
@@ -117,13 +121,13 @@ class RewrittenLayers(ActivatingLayers):
         residual: Array | None = None,
     ) -> Array:
         settings = {"feature_group_count": groups, "use_running_average": False, "activation": activation}
-        return self.nn.ConvBatchNorm(features, **_window(x, k, stride), **settings, dtype=DTYPE)(
+        return self.nn.ConvBatchNorm(features, **_window(x, k, stride), **settings, dtype=self.dtype)(
             x, residual=residual
         )
 
 
-_LAYERS: dict[str, Callable[[], Layers]] = {
-    "import": lambda: StockLayers(jcc.linen),
+_LAYERS: dict[str, Callable[[str], Layers]] = {
+    "import": partial(StockLayers, library=jcc.linen),
     "layers": ActivatingLayers,
     "inplace": partial(ActivatingLayers, inplace=True),
     "rewritten": RewrittenLayers,
@@ -136,7 +140,7 @@ class Model(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        return self.case.apply(_LAYERS.get(self.contender, StockLayers)(), x)
+        return self.case.apply(_LAYERS.get(self.contender, StockLayers)(self.case.dtype), x)
 
 
 def _initial_value(path: Any, variable: jax.ShapeDtypeStruct) -> np.ndarray:
@@ -158,18 +162,32 @@ def _flax_model(model: Any, x: jax.ShapeDtypeStruct) -> frameworks.Trainable:
     return frameworks.Trainable(parameters, variables, apply)
 
 
+def _wrap(contender: str, model: Any) -> Any:
+    if contender in ("xla", "step", *_LAYERS):
+        return model
+    wrapper = jcc.fuse if inspect.isfunction(model) else jcc.accelerate
+    return wrapper(model, dtype=MIXED_DTYPE if contender == "mixed" else None)
+
+
+def _build(case: AnyNetwork, contender: str) -> tuple[frameworks.Trainable, Callable[[], Array]]:
+    """The model, and a function that puts its input on the device."""
+    wrap = partial(_wrap, contender)
+    if isinstance(case, PublicNetwork):
+        module = importlib.import_module(f"benchmarks.models.public.{case.name}")
+        model, x = module.build(wrap, jnp.dtype(case.dtype), case.is_tiny)
+        return model, lambda: jax.device_put(x)
+    images = partial(jax.jit(lambda noise: jnp.resize(noise.astype(case.dtype), case.shape)), data.noise(0))
+    if case.framework == "flax":
+        return _flax_model(wrap(Model(case, contender)), jax.eval_shape(images)), images
+    with jax.default_device(jax.devices("cpu")[0]):  # Which compiles the initialisers much sooner.
+        return frameworks.MODELS[case.framework](case.shape, wrap), images
+
+
 class NetworkStep:
-    def __init__(self, case: Network, contender: str) -> None:
+    def __init__(self, case: AnyNetwork, contender: str) -> None:
         self.function = jcc.accelerate(self._train) if contender == "step" else self._train
-        self._images = jax.jit(lambda noise: jnp.resize(noise.astype(DTYPE), case.shape))
-        self._x = self._images.eval_shape(data.noise(0))
-        is_plain = contender in ("xla", "step", *_LAYERS)
-        wrap: Any = (lambda model: model) if is_plain else jcc.accelerate
-        if case.framework == "flax":
-            self.model = _flax_model(wrap(Model(case, contender)), self._x)
-        else:
-            with jax.default_device(jax.devices("cpu")[0]):  # Which compiles the initialisers much sooner.
-                self.model = frameworks.MODELS[case.framework](case.shape, wrap)
+        written = replace(case, dtype="float32") if contender == "mixed" else case
+        self.model, self._input = _build(written, contender)
         optimizer = jax.eval_shape(OPTIMIZER.init, self.model.parameters)
         optimizer = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), optimizer)
         self._state = jax.device_get((self.model.parameters, self.model.state, optimizer))
@@ -189,10 +207,10 @@ class NetworkStep:
         return jax.jit(self.function, donate_argnums=0)
 
     def shapes(self) -> list[Any]:
-        return [jax.eval_shape(lambda state: state, self._state), self._x]
+        return [jax.eval_shape(lambda state: state, self._state), jax.eval_shape(self._input)]
 
     def arguments(self) -> list[Any]:
-        return [jax.device_put(self._state, may_alias=False), self._images(data.noise(0))]
+        return [jax.device_put(self._state, may_alias=False), self._input()]
 
     def next_arguments(self, arguments: list[Any], results: tuple[Any, Array]) -> list[Any]:
         return [results[0], arguments[1]]

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from benchmarks import data, timing
 from benchmarks.models.layers import NORM_GROUPS, Layers, padding_of
-from benchmarks.problems import Conv, Network, Operand, Operator, Pool
+from benchmarks.problems import Conv, Network, Operand, Operator, Pool, PublicNetwork
 from benchmarks.tasks import Task
 
 ON_GPU = torch.cuda.is_available()
@@ -221,18 +221,20 @@ class NetworkRunner:
         self.case, self.profile, modules = case, profile, nn.ModuleList()
 
         def loss(x: Tensor) -> Tensor:
-            with torch.autocast(DEVICE, torch.bfloat16):
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=case.dtype == "bfloat16"):
                 return (case.apply(TorchLayers(modules), x).float() - 1).square().mean()
 
+        # As in JAX, float32 convolutions and products may round their operands to TF32.
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
         # One untuned sample makes the modules. At the real batch size its plans would be kept.
         torch.backends.cudnn.benchmark = False
-        loss(fill(Operand((1, *case.shape[1:]), "bfloat16"), 0))
+        loss(fill(Operand((1, *case.shape[1:]), case.dtype), 0))
         torch.backends.cudnn.benchmark = True
         self.optimizer = torch.optim.SGD(modules.parameters(), 1e-3, 0.9, fused=True)
         self.loss = torch.compile(loss, fullgraph=True, dynamic=False) if compiled else loss
 
     def _step(self) -> Callable[[], None]:
-        x = fill(Operand(self.case.shape, "bfloat16"), 0)
+        x = fill(Operand(self.case.shape, self.case.dtype), 0)
 
         def step() -> None:
             self.loss(x).backward()
@@ -264,6 +266,8 @@ class NetworkRunner:
 
 
 def load(task: Task, profile: bool) -> OperatorRunner | NetworkRunner:
+    if isinstance(task.case, PublicNetwork):
+        raise ValueError(f"{task.case.name} is written in JAX alone")
     if isinstance(task.case, Network):
         return NetworkRunner(task.case, task.contender == "compile", profile)
     return OperatorRunner(task.case)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from benchmarks.models import classic, modern
-from benchmarks.problems import Case, Conv, Network, Norm, Pool
+from benchmarks.problems import Case, Conv, Network, Norm, Pool, PublicNetwork
 from benchmarks.sets import sweep, unseen
 
 F16, F32 = "float16", "float32"
@@ -105,6 +105,21 @@ NETWORKS = [
     Network("hifigan_g", modern.hifigan_g, (32, 64, 80), 150, 5),
 ]
 
+# Flax's default types. At half the batch, a step moves the same bytes as in bfloat16.
+FLOAT32 = [replace(case, shape=(case.shape[0] // 2, *case.shape[1:]), dtype=F32) for case in NETWORKS]
+
+# Each in its source's default type.
+PUBLIC = [
+    PublicNetwork("alphazero", 20),
+    PublicNetwork("pqn_atari", 15),
+    PublicNetwork("dreamer_v3", 25, dtype="bfloat16"),
+    PublicNetwork("wan_vae", 80),
+    PublicNetwork("deeplab_v3plus", 50),
+    PublicNetwork("pde_dilated", 30),
+    PublicNetwork("conformer_conv", 25),
+    PublicNetwork("dac_decoder", 100),
+]
+
 FRAMEWORKS = [
     replace(NETWORKS[0], name=f"{name} resnet50", framework=name) for name in ("keras", "haiku", "equinox")
 ]
@@ -142,6 +157,8 @@ def case_sets(seed: int) -> dict[str, Sequence[Case]]:
         "unseen": unseen.draw(seed),
         "sweep": sweep.draw(seed),
         "networks": NETWORKS,
+        "float32": FLOAT32,
+        "public": PUBLIC,
         "frameworks": FRAMEWORKS,
         "inplace": INPLACE,
         "scaling": SCALING,

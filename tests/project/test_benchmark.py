@@ -2,7 +2,11 @@
 
 import json
 import os
+import re
+import subprocess
+import sys
 import time
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -13,8 +17,9 @@ from benchmarks.__main__ import main
 from benchmarks.problems import Conv, Network, Norm, floor_ms
 from benchmarks.results import Results
 from benchmarks.runners import jax_runner
+from benchmarks.runners.jax_networks import NetworkStep
 from benchmarks.sets.cases import case_sets
-from benchmarks.tasks import Task
+from benchmarks.tasks import Task, as_computed
 from benchmarks.worker import Worker, WorkerLost
 
 SETS = case_sets(0)
@@ -30,8 +35,14 @@ def test_floors():
     assert sum(work.flops for work in SETS["networks"][0].work()) / 256 == pytest.approx(6 * 4.09e9, rel=0.02)
 
 
+def test_float32_at_half_the_batch_takes_the_same_arithmetic_time():
+    for bfloat16, float32 in zip(SETS["networks"], SETS["float32"], strict=True):
+        assert (float32.name, 2 * float32.shape[0]) == (bfloat16.name, bfloat16.shape[0])
+        assert [work.flops for work in float32.work()] == [work.flops for work in bfloat16.work()]
+
+
 def test_names_are_unique_and_the_seed_draws_the_unseen_set():
-    names = [case.name for cases in SETS.values() for case in cases]
+    names = [case.name for name, cases in SETS.items() if name != "float32" for case in cases]
     assert len(names) == len(set(names))
     assert len(SETS["unseen"]) == 20
     assert SETS["unseen"] == case_sets(0)["unseen"] != case_sets(1)["unseen"]
@@ -53,13 +64,75 @@ def test_device_time_leaves_out_gaps_overlap_and_the_host():
     assert row == {"ms": 7, "clock": "device", "kernels": [{"name": "loop_fusion", "ms": 9, "calls": 4}]}
 
 
+def first_samples(case, contender):
+    runner = jax_runner.load(Task("", case, contender), profile=False)
+    return (runner.compile() | runner.first_run())["samples"]
+
+
 @pytest.mark.parametrize("name", ["T 4x4/2 64>3 @64", "channels first dw 3x3 144 @56", "bn+add+relu 256 @56"])
 def test_ours_and_xla_get_the_same_data_in_their_own_layouts(name):
     [case] = [case.tiny() for cases in SETS.values() for case in cases if case.name == name]
-    runners = [jax_runner.load(Task("", case, who), profile=False) for who in ("jcc", "xla")]
-    ours, stock = ((runner.compile() | runner.first_run())["samples"] for runner in runners)
+    ours, stock = (first_samples(case, who) for who in ("jcc", "xla"))
     assert len(ours) == 1 + len(case.inputs)
     assert data.difference(ours, stock) < data.tolerance(case)
+
+
+def named(set_name, name):
+    return next(case for case in SETS[set_name] if case.name == name)
+
+
+def convolution_types(case):
+    step = NetworkStep(case, "xla")
+    (parameters, state, _), x = step.shapes()
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(parameters)} == {"float32"}
+    program = jax.jit(step.model.apply).lower(parameters, state, x)
+    return set(re.findall(r"stablehlo\.convolution.* : \(tensor<[\dx]+(\w+)>", program.as_text()))
+
+
+@pytest.mark.parametrize("case", [named("float32", "dcgan_g"), *SETS["public"]], ids=lambda case: case.name)
+def test_a_network_computes_in_the_type_of_its_case(case):
+    float32, bfloat16 = (replace(case.tiny(), dtype=dtype) for dtype in ("float32", "bfloat16"))
+    assert convolution_types(float32) == {"f32"}
+    assert convolution_types(bfloat16) == {"bf16"}
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, id=case.name, marks=() if case.name == "alphazero" else pytest.mark.slow)
+        for case in [named("float32", "impala"), *SETS["public"]]
+    ],
+)
+def test_a_networks_contenders_agree(case):
+    stock, ours, mixed = (first_samples(case.tiny(), who) for who in ("xla", "jcc", "mixed"))
+    assert data.difference(ours, stock) < data.tolerance(case)
+    assert data.difference(mixed, stock) < data.tolerance(as_computed(case, "mixed"))
+    assert mixed != ours
+
+
+def test_frameworks_are_imported_only_for_their_own_networks():
+    """A worker sets its environment after it has received the case, and before it imports JAX."""
+    program = """
+import sys
+from benchmarks.__main__ import case_sets
+cases = case_sets(0)["public"]
+assert "jax" not in sys.modules
+from benchmarks.runners.jax_networks import NetworkStep
+NetworkStep(cases[0].tiny(), "jcc")
+assert "equinox" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=report.ROOT, check=True)
+
+
+def test_mixed_precision_has_the_floor_and_the_tolerance_of_bfloat16(tmp_path):
+    results = Results(tmp_path / "results.json", 1, 1)
+    for who, loss in ("jcc", 1.05), ("mixed", 1.05), ("xla", 1):
+        results.update(Task("float32", SETS["float32"][0], who), {"samples": [[loss]]})
+    results.update(Task("public", SETS["public"][0], "jcc"), {"ms": 1})
+    ours, mixed, _, public = results.rows
+    assert (ours["agrees"], mixed["agrees"]) == (False, True)
+    assert ours["floor_ms"] == pytest.approx(2 * mixed["floor_ms"], rel=1e-3)
+    assert "floor_ms" not in public
 
 
 @pytest.mark.parametrize(("factor", "agrees"), [(1.001, True), (1.05, False), (0, False), (np.nan, False)])
@@ -96,6 +169,21 @@ def test_summaries_compare_with_the_fastest_peer_of_each_case():
     assert cells(texts["network-summary"]) == [
         ["`resnet50`", "10.0", "40.0", "30.0", "15.0", "4.00x", "1.50x"]
     ]
+
+
+def test_the_float32_and_public_sets_have_tables_once_they_have_rows():
+    names = {"float32", "float32-summary", "public"}
+    rows = rows_of("networks", jcc=[1], xla=[2])
+    assert not names & set(tables.render({}, rows))
+    rows += rows_of("float32", jcc=[10], mixed=[4], xla=[40], torch=[30], compile=[15])
+    rows += rows_of("public", jcc=[10], mixed=[5], xla=[30])
+    texts = tables.render({}, rows)
+    assert cells(texts["float32-summary"]) == [
+        ["`resnet50`", "10.0", "40.0", "30.0", "15.0", "4.00x", "1.50x", "4.00", "2.50x"]
+    ]
+    assert [line[2] for line in cells(texts["float32"])] == ["10.0", "4.00", "40.0", "30.0", "15.0"]
+    assert cells(texts["public"]) == [["alphazero", "10.0", "30.0", "3.00x", "5.00", "2.00x"]]
+    assert cells(texts["network-summary"]) == [["`resnet50`", "1.00", "2.00", "2.00x"]]
 
 
 def test_report_rewrites_only_the_marked_regions(tmp_path):
