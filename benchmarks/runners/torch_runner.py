@@ -231,6 +231,8 @@ class NetworkRunner:
         loss(fill(Operand((1, *case.shape[1:]), case.dtype), 0))
         torch.backends.cudnn.benchmark = True
         self.optimizer = torch.optim.SGD(modules.parameters(), 1e-3, 0.9, fused=True)
+        # Every network counts as a recompilation of `loss`, and the default limit fails a worker's ninth.
+        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
         self.loss = torch.compile(loss, fullgraph=True, dynamic=False) if compiled else loss
 
     def _step(self) -> Callable[[], None]:
