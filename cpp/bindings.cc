@@ -26,8 +26,7 @@ struct Declared {
   double cycles;
 };
 
-Declared Declare(const Described& described, jcc::Limits limits, int64_t workspace_bytes,
-                 uintptr_t workspace) {
+Declared Declare(const Described& described, int64_t workspace_bytes, uintptr_t workspace) {
   const auto& [name, configuration, types, settings] = described;
   std::vector<jcc::Array> arrays;
   for (const auto& [array, type, shape, address] : types) {
@@ -39,7 +38,8 @@ Declared Declare(const Described& described, jcc::Limits limits, int64_t workspa
   };
   auto numbers = [&](const std::string& key) { return std::get<std::vector<double>>(setting(key)); };
   auto text = [&](const std::string& key) { return std::get<std::string>(setting(key)); };
-  jcc::Lasting lasting{limits};
+  jcc::Lasting lasting{
+      {static_cast<int>(numbers("architecture").at(0)), static_cast<int>(numbers("shared_memory").at(0))}};
   jcc::Call call(std::move(arrays), {numbers, text}, lasting, workspace_bytes,
                  reinterpret_cast<void*>(workspace));
   jcc::Launches launches = jcc::Declare(name, configuration, call);
@@ -106,22 +106,20 @@ NB_MODULE(_ext, module) {
 
   // Returns the workspace's bytes, the expected cycles, and each launch's text, name and dynamic shared
   // memory. Raises ValueError beyond the kernel's limits, and RuntimeError for a fault.
-  module.def("check_call",
-             [](const Described& call, int architecture, int shared_memory, int64_t workspace_limit) {
-               const Declared declared = Declare(call, {architecture, shared_memory}, workspace_limit, 0);
-               std::vector<std::tuple<std::string, std::string, int>> launches;
-               for (const jcc::Launch& launch : declared.launches) {
-                 launches.emplace_back(launch.source.text, launch.source.name, launch.shared_bytes);
-               }
-               return std::tuple(declared.workspace, declared.cycles, launches);
-             });
+  module.def("check_call", [](const Described& call, int64_t workspace_limit) {
+    const Declared declared = Declare(call, workspace_limit, 0);
+    std::vector<std::tuple<std::string, std::string, int>> launches;
+    for (const jcc::Launch& launch : declared.launches) {
+      launches.emplace_back(launch.source.text, launch.source.name, launch.shared_bytes);
+    }
+    return std::tuple(declared.workspace, declared.cycles, launches);
+  });
 
   // Runs a call without XLA, on the default stream of the current context. That suits compute-sanitizer.
   module.def(
       "launch_call",
       [](const Described& call, int device, uintptr_t workspace, int64_t workspace_bytes) {
-        for (const jcc::Launch& launch :
-             Declare(call, jcc::LimitsOf(device), workspace_bytes, workspace).launches) {
+        for (const jcc::Launch& launch : Declare(call, workspace_bytes, workspace).launches) {
           jcc::Start(jcc::Load(device, launch.source), launch, nullptr);
         }
       },

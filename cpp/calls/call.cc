@@ -6,6 +6,8 @@
 namespace jcc {
 namespace {
 
+constexpr int kWorkspaceAlignment = 256;
+
 // In the order of DType.
 const std::vector<std::string> kTypeNames = {"float16", "bfloat16", "float32", "float64",
                                              "bool",    "uint8",    "uint32"};
@@ -66,14 +68,20 @@ void* Call::Checked(const std::string& name, DType type, const Shape& shape) {
   return array.data;
 }
 
+void* Call::TakeWorkspace(int64_t bytes) {
+  int parts = 1;
+  return bytes ? TakeWorkspace(parts, CeilDiv(bytes, kWorkspaceAlignment) * kWorkspaceAlignment) : nullptr;
+}
+
 void* Call::TakeWorkspace(int& parts, int64_t part_bytes) {
-  if (part_bytes > workspace_bytes_) {
-    throw Unsupported("the kernel needs a workspace of " + std::to_string(part_bytes) +
+  const int64_t start = workspace_taken_, left = workspace_bytes_ - start;
+  if (part_bytes > left) {
+    throw Unsupported("the kernel needs a workspace of " + std::to_string(start + part_bytes) +
                       " bytes, over workspace_limit_mb");
   }
-  parts = std::min<int64_t>(parts, workspace_bytes_ / part_bytes);
-  workspace_taken_ = parts * part_bytes;
-  return workspace_;
+  parts = std::min<int64_t>(parts, left / part_bytes);
+  workspace_taken_ += parts * part_bytes;
+  return workspace_ ? static_cast<char*>(workspace_) + start : nullptr;
 }
 
 void Call::CheckAllTaken() const {
@@ -122,8 +130,9 @@ Shape ImageShape(int64_t batch, const WindowAxis (&axes)[3], int rank, int Windo
 const std::vector<Kernel>& AllKernels() {
   static const std::vector<Kernel> all = [] {
     std::vector<Kernel> kernels;
-    for (const auto& family : {ProductKernels(), HaloKernels(), SlidingKernels(), StripsKernels(),
-                               NormKernels(), PoolKernels(), MendKernels(), TrialKernels()}) {
+    for (const auto& family :
+         {ProductKernels(), HaloDataKernels(), HaloFilterKernels(), SlidingKernels(), StripsKernels(),
+          NormKernels(), PoolKernels(), MendKernels(), TrialKernels()}) {
       kernels.insert(kernels.end(), family.begin(), family.end());
     }
     return kernels;

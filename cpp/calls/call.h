@@ -68,7 +68,10 @@ class Call {
     return Has(name) ? Take<T>(name, type, shape) : nullptr;
   }
 
-  // The workspace of a reduction. Lowers `parts` to as many as it holds.
+  // So many further bytes of the workspace.
+  void* TakeWorkspace(int64_t bytes);
+
+  // The rest, for a reduction. Lowers `parts` to as many as it holds.
   void* TakeWorkspace(int& parts, int64_t part_bytes);
   int64_t WorkspaceTaken() const { return workspace_taken_; }
 
@@ -124,7 +127,8 @@ struct Kernel {
 Launches Declare(const std::string& name, const std::string& configuration, Call& call);
 
 const std::vector<Kernel>& AllKernels();
-std::vector<Kernel> HaloKernels();
+std::vector<Kernel> HaloDataKernels();
+std::vector<Kernel> HaloFilterKernels();
 std::vector<Kernel> MendKernels();
 std::vector<Kernel> NormKernels();
 std::vector<Kernel> PoolKernels();

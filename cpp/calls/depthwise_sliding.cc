@@ -38,8 +38,9 @@ class SlidingCall : public DepthwiseCall {
   bool HasRoomForANorm() const { return CeilDiv(taps, stride) <= kMostJoinedReach; }
 
   Activation TakePrologue(const std::string& vectors) {
-    if (ItemSize(type) != 2 || !HasRoomForANorm()) {
-      throw Unsupported("a depthwise prologue needs a half type, and a 3x3 or strided 5x5 window");
+    if (type == DType::kF64 || !HasRoomForANorm()) {
+      throw Unsupported(
+          "a depthwise prologue needs a type of at most 32 bits, and a 3x3 or strided 5x5 window");
     }
     const Activation activation = call.GetActivation("prologue_activation");
     args.prologue.vectors = call.TakeIfGiven<float>(vectors, DType::kF32, {kVectorRows, ins});
@@ -118,7 +119,9 @@ Launches Filter(Call& call) {
 Launches NormBackward(Call& call) {
   SlidingCall conv(call);
   conv.Require(conv.HasRoomForANorm());
-  conv.units = kJoinedColumnsOfX / conv.stride;
+  // A prologue leaves no registers for so many columns of float32 in a 5x5 window.
+  const bool is_crowded = call.Has("sums") && ItemSize(conv.type) > 2 && conv.taps > 3;
+  conv.units = kJoinedColumnsOfX / conv.stride / (is_crowded ? 2 : 1);
   conv.resident_blocks = 1;
   conv.Divide(true, true);
   const Activation activation = call.GetActivation();

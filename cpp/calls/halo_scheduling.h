@@ -1,4 +1,4 @@
-// The searches for the two kinds of schedule, and what they share.
+// The searches for the three kinds of schedule, and what they share.
 #pragma once
 
 #include <algorithm>
@@ -6,20 +6,34 @@
 #include <optional>
 #include <vector>
 
-#include "kernels/halo/schedules.h"
+#include "kernels/wide/args.h"
 
 namespace jcc {
 
 // The fastest by a model of the cycles, or nothing if none fits shared memory and the tables.
 std::optional<DataSchedule> ScheduleData(const HaloShape& shape, bool transposed);
+// Unless it `joins_samples`, each window lies in one sample.
+std::optional<WideSchedule> ScheduleWide(const HaloShape& shape, bool transposed, bool joins_samples);
 std::optional<FilterSchedule> ScheduleFilter(const HaloShape& shape);
 
 // Of the busiest of the tensor cores, shared memory and the way from the L2 cache.
-constexpr double BusyCycles(int products, int columns, double fetched_bytes) {
+constexpr double BusyCycles(const HaloShape& shape, int products, int columns, double fetched_bytes) {
   constexpr double kSharedBytesPerCycle = 128, kFetchedBytesPerCycle = 24;
   const double shared_bytes = products * (kProductRows + columns) * kColumnBytes + fetched_bytes;
-  return std::max(
-      {products * columns / 2.0, shared_bytes / kSharedBytesPerCycle, fetched_bytes / kFetchedBytesPerCycle});
+  return std::max({1.0 * products * columns * shape.cycles_per_column, shared_bytes / kSharedBytesPerCycle,
+                   fetched_bytes / kFetchedBytesPerCycle});
+}
+
+// The cycles of a product for each of its columns. Without wgmma the loads of its operands take longer than
+// an A100's tensor cores do, and smaller GPUs have half of those.
+constexpr float CyclesPerColumn(int architecture) {
+  return architecture == 90 ? 0.5 : architecture == 80 || architecture / 10 == 10 ? 1.2 : 2;
+}
+
+// For one warpgroup alone.
+constexpr double ConvertingCycles(const HaloShape& shape, const Window& window) {
+  constexpr double kValuesPerCycle = 5.5;
+  return shape.Converts() ? window.Pixels() * window.channels / kValuesPerCycle : 0;
 }
 
 // A window takes every stride-th pixel, so taps share one only if they are a multiple of the stride apart.
@@ -40,19 +54,36 @@ inline std::vector<TapRun> RunsOf(const WindowAxis& axis, int most_taps) {
   return runs;
 }
 
+// How the pixels of a patch or a tile lie in the image: 8 wide, over its whole width, or along one row.
+enum class Arrangement { kStrip, kWholeRows, kLine };
+constexpr Arrangement kArrangements[] = {Arrangement::kStrip, Arrangement::kLine, Arrangement::kWholeRows};
+
+// How far beyond so many pixels a window must go, if those cover a whole axis. Taps that would go further
+// read padding, and may as well read the padding at the start of the next row or sample.
+inline int NeededReach(const Window& window, int axis, int size, const TapRun& run, int spacing) {
+  const int stride = window.strides[axis], read = size + (run.count - 1) * spacing;
+  const int leading = std::max<int>(0, CeilDiv(-run.origin, stride));
+  const int end_of_image = CeilDiv(window.image[axis] - run.origin, stride);
+  return std::max(0, std::min(read, std::max(end_of_image, read - leading)) - size);
+}
+
 // The limits of TMA.
-inline bool CanFetch(const Window& window) {
-  constexpr int kLongestSide = 256, kLongestStride = 8;
-  return window.rows * window.strides[1] <= kLongestSide &&
-         window.columns * window.strides[2] <= kLongestSide &&
+constexpr int kLongestSide = 256, kLongestStride = 8;
+
+// A thread has a bit for each of its pieces of a window that is converted.
+inline bool CanFetch(const HaloShape& shape, const Window& window) {
+  constexpr int kMostConvertedBytes = 32 * kGroupThreads * kPieceBytes;
+  if (shape.Converts() && window.Bytes(shape.itemsize) > kMostConvertedBytes) return false;
+  return window.rows * window.strides[1] <= kLongestSide && window.samples <= kLongestSide &&
+         window.columns / window.parts * window.strides[2] <= kLongestSide &&
          std::max(window.strides[1], window.strides[2]) <= kLongestStride;
 }
 
 // Beyond these, a table's entries would overflow.
 inline bool HasModestAxes(const HaloShape& shape) {
-  constexpr int kMostTaps = 64, kLongestReach = 1 << 13;
+  constexpr int kMostTaps = 256, kMostStride = 64, kLongestReach = 1 << 13;
   return std::all_of(shape.axes, shape.axes + 3, [](const WindowAxis& axis) {
-    return axis.kernel <= kMostTaps && axis.stride <= kMostTaps &&
+    return axis.kernel <= kMostTaps && axis.stride <= kMostStride &&
            axis.dilation <= kLongestReach / axis.kernel && std::abs(axis.before) <= kLongestReach;
   });
 }

@@ -70,7 +70,7 @@ GramBackwardArgs ReadGram(Call& call) {
 }
 
 Launches GramOnAmpere(Call& call) {
-  Require(call.Device().architecture >= 80, "our kernels need tensor cores for bfloat16");
+  RequireAmpere(call);
   const GramBackwardArgs args = ReadGram(call);
   const int columns = args.channels_in <= 64 ? 64 : 128;
   return {{Instance("product/gram_backward.cuh", "GramBackwardKernel", {columns}),

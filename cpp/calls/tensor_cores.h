@@ -11,16 +11,20 @@ inline void Require(bool holds, const std::string& limit) {
 }
 
 inline void RequireHopper(const Call& call) {
-  Require(call.Device().architecture == 90, "our fastest kernels need an sm90 GPU");
+  Require(call.Device().IsHopper(), "our fastest kernels need an sm90 GPU");
+}
+
+inline void RequireAmpere(const Call& call) {
+  Require(call.Device().architecture >= 80, "our kernels need a GPU from sm80 on");
 }
 
 // Returns the pixels of an image that these kernels take.
-inline int CheckImage(const Call& call, const std::string& name, DType operand_type) {
+inline int CheckImage(const Call& call, const std::string& name, DType type) {
   constexpr int64_t kMostPixels = 1 << 30, kMostChannels = 1 << 14;
   const Array& image = call.Leading(name, 2);
   const int64_t channels = image.shape.back(), pixels = Product(image.shape) / channels;
-  Require(ItemSize(operand_type) == kOperandBytes && channels % kPieceChannels == 0,
-          "our kernels take bfloat16 or float16, with channels in multiples of 8");
+  Require(type != DType::kF64 && channels * ItemSize(type) % kPieceBytes == 0,
+          "our kernels take a half type with channels in multiples of 8, or float32 in multiples of 4");
   Require(pixels < kMostPixels && channels <= kMostChannels, "our kernels take no image this large");
   return pixels;
 }

@@ -60,6 +60,11 @@ inline Launches Before(Launch first, Launches others) {
   return others;
 }
 
+inline Launches Joined(Launches first, const Launches& others) {
+  first.insert(first.end(), others.begin(), others.end());
+  return first;
+}
+
 inline Launch MergeParts(const Reduced& reduced, DType result_type, const MergeArgs& args) {
   constexpr int kPartsPerThread = 4, kLeastLanes = 8, kLeastThreads = 128;
   int rows = 1;

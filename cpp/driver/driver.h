@@ -21,6 +21,8 @@ void Check(CUresult status, const char* action);
 struct Limits {
   int architecture;   // 90 for sm90.
   int shared_memory;  // The most bytes for one block.
+
+  bool IsHopper() const { return architecture == 90; }  // No later GPU has its products.
 };
 
 Limits LimitsOf(int device);

@@ -34,23 +34,25 @@ CUfunction CompileAndLoad(int device, const KernelSource& source) {
 
 CUtensorMap MapOf(const Tiles& tiles) {
   constexpr int kMostRank = 5;
-  const int rank = tiles.array.size(), row_bytes = tiles.tile[0] * kOperandBytes;
+  const int rank = tiles.array.size(), row_bytes = tiles.tile[0] * tiles.itemsize;
   cuuint64_t sizes[kMostRank], strides[kMostRank];
   cuuint32_t box[kMostRank], steps[kMostRank];
   for (int i = 0; i < rank; ++i) {
     sizes[i] = tiles.array[i];
-    strides[i] = sizes[i] * (i ? strides[i - 1] : kOperandBytes);
+    strides[i] = sizes[i] * (i ? strides[i - 1] : tiles.itemsize);
     box[i] = tiles.tile[i] * tiles.strides[i];
     steps[i] = tiles.strides[i];
   }
   static const std::map<int, CUtensorMapSwizzle> kSwizzles = {
       {32, CU_TENSOR_MAP_SWIZZLE_32B}, {64, CU_TENSOR_MAP_SWIZZLE_64B}, {128, CU_TENSOR_MAP_SWIZZLE_128B}};
   static_assert(kOperandBytes == sizeof(uint16_t) && sizeof(CUtensorMap) == sizeof(TensorMap));
+  const bool is_operand = tiles.itemsize == kOperandBytes;
   CUtensorMap map;
   Check(JCC_DRIVER(cuTensorMapEncodeTiled)(
-            &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, const_cast<void*>(tiles.data), sizes, strides, box,
-            steps, CU_TENSOR_MAP_INTERLEAVE_NONE, kSwizzles.at(row_bytes), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+            &map, is_operand ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32, rank,
+            const_cast<void*>(tiles.data), sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+            is_operand ? kSwizzles.at(row_bytes) : CU_TENSOR_MAP_SWIZZLE_NONE,
+            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describe an array's tiles");
   return map;
 }

@@ -25,6 +25,7 @@ struct Extent {
 struct Tiles {
   const void* data;  // Null for a map that the kernel does not use.
   std::vector<int> array, tile, strides;
+  int itemsize = 2;  // Tiles of two-byte items are swizzled for the tensor cores.
 };
 
 struct Launch {

@@ -47,6 +47,17 @@ Launches LaunchesOf(const Buffers& buffers, const ffi::Dictionary& attributes, L
   }
 }
 
+// Those that the call was planned for, as far as the device allows, since its workspace depends on them.
+Limits LimitsFor(int device, const ffi::Dictionary& attributes) {
+  auto number = [&](const char* name) {
+    return static_cast<int>(Attribute<ffi::Span<const double>>(attributes, name)[0]);
+  };
+  const Limits own = LimitsOf(device), planned{number("architecture"), number("shared_memory")};
+  const bool runs_as_planned = planned.architecture <= own.architecture && !planned.IsHopper();
+  return {runs_as_planned ? planned.architecture : own.architecture,
+          std::min(planned.shared_memory, own.shared_memory)};
+}
+
 struct Loaded {
   Lasting lasting;
   std::vector<CUfunction> functions;  // One for each launch.
@@ -55,7 +66,7 @@ struct Loaded {
 Loaded& LoadedFor(Held& held, int device, const ffi::RemainingArgs& operands,
                   const ffi::RemainingRets& results, const ffi::Dictionary& attributes) {
   return held.For<Loaded>(device, [&] {
-    auto loaded = std::make_shared<Loaded>(Loaded{{LimitsOf(device)}});
+    auto loaded = std::make_shared<Loaded>(Loaded{{LimitsFor(device, attributes)}});
     for (const Launch& launch : LaunchesOf(Buffers(operands, results), attributes, loaded->lasting)) {
       loaded->functions.push_back(Load(device, launch.source));
     }

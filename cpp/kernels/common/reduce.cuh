@@ -112,10 +112,15 @@ struct RunningMoments {
 
   __device__ void Add(const Pack<T, V>& values) { Add<1>({values}, 1); }
 
-  // Those of `rows` whose bit is set, as the first one's must be. It has no branch for each.
-  template <int N>
+  // Those of `rows` whose bit is set. Without gaps the first one's must be. It has no branch for each.
+  template <int N, bool kHasGaps = false>
   __device__ __forceinline__ void Add(const Pack<T, V> (&rows)[N], uint32_t counted) {
-    if (count == 0) origin = rows[0].Map([](A x, int) { return isfinite(x) ? x : 0; });
+    if (count == 0) {
+#pragma unroll
+      for (int i = kHasGaps ? N - 1 : 0; i >= 0; --i)
+        origin = !kHasGaps || counted >> i & 1 ? rows[i] : origin;
+      origin = origin.Map([](A x, int) { return isfinite(x) ? x : 0; });
+    }
     count += __popc(counted);
 #pragma unroll
     for (int i = 0; i < N; ++i) {

@@ -98,6 +98,9 @@ struct Roles {
   using Result = ResultType;
 };
 
+template <typename Types>
+constexpr bool kConverts = !kIsSame<typename Types::Stored, typename Types::Operand>;
+
 template <typename T, typename A>
 __device__ A RoundTo(A x) {
   return static_cast<float>(T(x));

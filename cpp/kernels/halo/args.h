@@ -6,6 +6,21 @@
 
 namespace jcc {
 
+// A warp's share of a product's weights has so many channels and terms.
+constexpr int kSquareSide = 16;
+
+// Below these, a pixel's sums may have lost digits to float16's range. Each holds for a square's channels.
+struct Floors {
+  float with_faint_inputs, with_faint_weights;
+};
+
+// The kernel in 16 bits, in the order in which a block multiplies. Channels are padded to whole slices.
+struct PreparedWeights {
+  void* squares;   // (channels / 16, sides, lanes of a warp), each piece as a product's left side takes it.
+  float* factors;  // For float32, what takes each channel's sums back to their true size.
+  Floors* floors;
+};
+
 // fprop or dgrad. Only the first three arrays are required.
 struct HaloDataArgs {
   const void* in;
@@ -18,7 +33,16 @@ struct HaloDataArgs {
   const void* residual;
   float alpha;
   const float* operands;  // The activation's: (operands, channels), or (operands, batch, channels).
-  void* workspace;        // (fields, blocks, channels), or (fields, blocks, batch, channels).
+  void* workspace;        // (fields, parts, channels), or (fields, parts, batch, channels).
+  PreparedWeights prepared;
+};
+
+struct PrepareWeightsParams {
+  static constexpr int kThreads = 1024;
+
+  const void* kernel;
+  PreparedWeights prepared;
+  PatchSchedule schedule;
 };
 
 // A sheet is 8 runs of adjacent pixels. They follow each other down the result, or else along a line.
@@ -33,7 +57,7 @@ struct DataParams {
   TensorMap windows;
   HaloDataArgs args;
   // The compiler would work these out again for each step.
-  Divisor window_columns;
+  WindowIndexing indexing;
   TileLayout left;
   int sheet_pieces;
   Runs runs;
@@ -41,12 +65,33 @@ struct DataParams {
 };
 static_assert(sizeof(DataParams) <= 4096, "Older drivers take no more.");
 
+// Of some float32 values, as the bits of their absolute values.
+struct Magnitudes {
+  uint32_t largest_bits = 0;
+  uint32_t below_smallest = ~0u;  // One less, so that zeros do not count.
+};
+
 struct FilterParams {
   TensorMap x_windows, dy_windows;
+  const void* x;
+  const void* dy;
   PrologueArgs prologue;  // Applied to x.
   bool sums_dy;           // For a bias's gradient.
   float* workspace;       // The schedule's PartBytes for each of its blocks.
-  Divisor x_columns;
+  Magnitudes* seen;       // For float32: (jobs, blocks, the channels of x's window and then of dy's).
+  WindowIndexing x_indexing, dy_indexing;
+  FilterSchedule schedule;
+};
+
+struct MendFilterParams {
+  static constexpr int kThreads = 512;
+
+  const float* x;
+  const float* dy;
+  float* dw;
+  PrologueArgs prologue;
+  const Magnitudes* seen;
+  Boxes pixels;  // Of dy.
   FilterSchedule schedule;
 };
 

@@ -2,8 +2,7 @@
 // plain additions or `mma` would have to wait for the other products, and hold up the prologue.
 #pragma once
 
-#include "kernels/halo/windows.cuh"
-#include "kernels/hopper/wgmma.cuh"
+#include "kernels/halo/hardware.cuh"
 
 namespace jcc {
 

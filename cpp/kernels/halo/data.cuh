@@ -1,60 +1,116 @@
-// fprop and dgrad: the walk through a schedule. A block keeps its slice of the kernel in shared memory. Its
-// warpgroups work on their own patches, so that one's epilogue overlaps the others' products.
+// fprop and dgrad of narrow layers: the walk through a schedule. A block keeps its slice of the kernel in
+// shared memory. Its warpgroups work on their own patches, so that one's epilogue overlaps the others'
+// products.
 //
-// A main loop fetches windows, applies the prologue to them and multiplies. data_on_hopper.cuh has one.
-//
-// An epilogue is a class of a Share. It is made before the first patch and ended after the last, by all
-// threads. For each patch it may `Prefetch` its `Images` while the products run, and must `Write` the sums.
+// A main loop fetches windows, applies the prologue to them and multiplies. Each kind of type has a
+// data_loop.cuh.
 #pragma once
 
+#include "kernels/halo/hardware.cuh"
 #include "kernels/halo/patch.cuh"
 
 namespace jcc {
-
-// Of the window of a step, for a patch that has moved down to some plane.
-__device__ inline Corner WindowCorner(const DataSchedule& s, const Slice& slice, const Corner& patch,
-                                      const DataSchedule::Step& step) {
-  return {patch.sample, patch.plane * s.window.strides[0] + step.origin[0],
-          patch.row * s.window.strides[1] + step.origin[1],
-          patch.column * s.window.strides[2] + step.origin[2], slice.group * s.ChannelsRead() + step.channel};
-}
 
 // The patches of a warpgroup.
 struct PatchRange {
   int first, end, stride;
 
-  __device__ PatchRange(const DataSchedule& s, int group) : stride(kHaloGroups * gridDim.x) {
+  __device__ PatchRange(const DataSchedule& s, int group, int groups) : stride(groups * gridDim.x) {
     const int count = s.shape.batch / gridDim.z * s.patches.PerSample();
     first = blockIdx.z * count + group * gridDim.x + blockIdx.x;
     end = (blockIdx.z + 1) * count;
   }
 };
 
-// Runs ahead of a warpgroup's steps, for a main loop that fetches their windows early.
-class StepsAhead {
+// A warpgroup's own ring of windows, which follows the weights in shared memory and is fetched some steps
+// ahead.
+template <typename T>
+class OwnWindows {
  public:
-  __device__ StepsAhead(const DataSchedule& s, const PatchRange& range)
-      : index_(range.first), patch_(CornerOf(s.patches, index_)) {}
+  // Starts the first fetch.
+  __device__ __forceinline__ OwnWindows(const DataParams& p, const Slice& slice, const PatchRange& range,
+                                        int group)
+      : p_(p),
+        slice_(slice),
+        range_(range),
+        group_(group),
+        room_(p.schedule.window.Room(sizeof(T))),
+        fetches_(Fetches(group)),  // So each of an SM's four schedulers has one such warp.
+        memory_(AlignedSharedMemory() + p.schedule.WeightBytes() + group * p.schedule.BytesPerWarpgroup()),
+        index_(range.first),
+        patch_(CornerOf(p.schedule.patches, index_)) {
+    if (!fetches_) return;
+    if (const int stage = threadIdx.x % kFetchingThreads; stage < p.schedule.stages)
+      Arrived(stage).Initialise(kFetchArrivals);
+    PublishShared();
+    SyncFetchers(group);
+    FetchNext(0);
+  }
 
-  // If there is a next step, calls `fetch` with a function that gives the corner of its window.
-  template <typename Fetch>
-  __device__ __forceinline__ void Next(const DataSchedule& s, const Slice& slice, const PatchRange& range,
-                                       Fetch fetch) {
-    if (index_ >= range.end) return;
-    fetch([&] { return WindowCorner(s, slice, patch_, s.steps[step_]); });
+  // Starts the other stages' fetches.
+  __device__ __forceinline__ void Fill() {
+#pragma unroll 1
+    for (int stage = 1; fetches_ && stage < p_.schedule.stages; ++stage) FetchNext(stage);
+  }
+
+  __device__ Image Source() const {
+    return {p_.windows, p_.args.in, p_.schedule.window, p_.indexing, p_.schedule.shape.batch};
+  }
+
+  __device__ void Await() const { Arrived(stage_.index).Wait(stage_.use); }
+  __device__ uint8_t* Current() const { return memory_ + stage_.index * room_; }
+  __device__ uint8_t* Converted() const { return memory_ + p_.schedule.stages * room_; }
+
+  // All of the warpgroup must be done with the current window.
+  __device__ __forceinline__ void Advance() {
+    if (fetches_) FetchNext(stage_.index);
+    stage_.Advance(p_.schedule.stages);
+  }
+
+ private:
+  __device__ Arrival& Arrived(int stage) const {
+    __shared__ Arrival arrivals[kHaloGroups][kMostStages];
+    return arrivals[group_][stage];
+  }
+
+  __device__ __forceinline__ void FetchNext(int stage) {
+    const DataSchedule& s = p_.schedule;
+    if (index_ >= range_.end) return;
+    Fetch(Arrived(stage), s.window.Bytes(sizeof(T)), [&] {
+      CopyWindow<T>(Arrived(stage), memory_ + stage * room_, Source(),
+                    WindowCorner(s, patch_, s.steps[step_], slice_.first_read));
+    });
     if (++step_ < s.step_count) return;
     step_ = 0;
     ++patch_.plane;
     if (++plane_ < s.PlanesRead()) return;
     plane_ = 0;
-    index_ += range.stride;
+    index_ += range_.stride;
     patch_ = CornerOf(s.patches, index_);
   }
 
- private:
-  int index_, plane_ = 0, step_ = 0;
+  const DataParams& p_;
+  const Slice& slice_;
+  const PatchRange& range_;
+  const int group_, room_;
+  const bool fetches_;
+  uint8_t* const memory_;
+  Stage stage_;
+  int index_, plane_ = 0, step_ = 0;  // Of the next fetch.
   Corner patch_;
 };
+
+// The schedule's products from `first` to `end`, with the weights at the start of shared memory.
+template <typename T, int kSheets, int kCount>
+__device__ __forceinline__ void IssueProducts(const DataParams& p, const uint8_t* window,
+                                              float (&sums)[kSheets][kCount], int first, int end) {
+  const Operand left = Operand(p.left).In(window), right = Operand(kColumnBytes).In(AlignedSharedMemory());
+  Pin(sums);
+  ForEachProduct<4 / kSheets>(first, end, [&](int i) {
+    MultiplySheets<T>(sums, left, p.schedule.products[i].start, p.sheet_pieces,
+                      right.At(i * (2 * kCount * kColumnBytes / kPieceBytes)));
+  });
+}
 
 // Starts a plane: the layers move up, and the last one is cleared. What the patch before left in the others
 // is gone before this one writes a plane.
@@ -69,15 +125,17 @@ __device__ __forceinline__ void MoveLayersUp(float (&sums)[kSheets][kCount]) {
   }
 }
 
-template <typename S, int kStacked, template <typename, int, typename> typename Loop, typename Prologue,
-          template <typename, typename> typename Epilogue, typename F>
-__global__ void __launch_bounds__(kHaloThreads, 1) HaloDataKernel(const __grid_constant__ DataParams p) {
+template <typename Epilogue, int kStacked, template <typename, int, typename> typename Loop,
+          typename Prologue>
+__global__ void __launch_bounds__(32 * Epilogue::S::kWarps, 1)
+    HaloDataKernel(const __grid_constant__ DataParams p) {
+  using S = typename Epilogue::S;
   const DataSchedule& s = p.schedule;
   const Slice slice(s);
   const int group = Warpgroup();
-  const PatchRange range(s, group);
+  const PatchRange range(s, group, S::kWarps / 4);
   Loop<S, kStacked, Prologue> loop(p, slice, range, group);
-  Epilogue<S, F> epilogue(s, p.args, slice);
+  Epilogue epilogue(p.args, slice);
   loop.Begin();
 
   float sums[S::kSheets][S::kWidth * kStacked / 2] = {};
@@ -92,19 +150,21 @@ __global__ void __launch_bounds__(kHaloThreads, 1) HaloDataKernel(const __grid_c
           product = end;
         };
         MoveLayersUp<S::kWidth / 2>(sums);
+        if (plane == 0) loop.StartSums();
         while (true) {
-          loop.Receive(WindowCorner(s, slice, patch, s.steps[step]));
+          loop.Receive(WindowCorner(s, patch, s.steps[step], slice.first_read));
           if (s.steps[step].completes) break;
           multiply_step();
         }
         // Not sooner, or the prologue would lack registers and its fence would wait for these loads.
         const bool writes = plane >= kStacked - 1;
         S share;
-        typename Epilogue<S, F>::Images images;
+        typename Epilogue::Images images;
         share.Locate(s, p.runs, slice, patch, 1 - kStacked, s.steps[step].phase);
         if (writes) epilogue.Prefetch(share, images);
         multiply_step();
         if (!writes) continue;
+        loop.FinishSums(sums, share);
         typename S::Values values;
         S::Arrange(sums, values);
         epilogue.Write(share, values, images);

@@ -1,66 +1,73 @@
-// The epilogues with which dgrad goes back through its convolution's prologue.
+// The epilogues with which dgrad goes back through what made its convolution's input.
 #pragma once
 
-#include "kernels/halo/patch.cuh"
+#include "kernels/halo/slice.cuh"
 #include "kernels/norm/args.h"
 
 namespace jcc {
 
-// For a prologue without vectors: out = the gradient of its input + residual.
-template <typename S, typename F>
-class ThroughActivation {
+// They all read the `source` that the activation before the convolution was applied to.
+template <typename ShareType, bool kHasResidual>
+class ReadingSource {
  public:
-  __device__ ThroughActivation(const DataSchedule&, const HaloDataArgs& args, const Slice&) : args_(args) {}
+  using S = ShareType;
+  static constexpr int kLoads = 1 + kHasResidual;
 
   struct Images {
-    typename S::Pieces source, residual;
+    typename S::Loaded source, residual;
     typename S::Results out;
   };
+
+  __device__ explicit ReadingSource(const HaloDataArgs& args) : args_(args) {}
 
   __device__ void Prefetch(const S& share, Images& images) const {
     share.Load(args_.source, images.source);
-    if (args_.residual) share.Load(args_.residual, images.residual);
+    if (kHasResidual) share.Load(args_.residual, images.residual);
   }
 
-  __device__ __forceinline__ void Write(const S& share, typename S::Values& dx, Images& images) {
-    const F activation = MakeActivation<F>(args_.prologue.alpha);
-    S::ForEachValue([&](int span, int pixel, int k) {
-      dx[span][pixel][k] = activation.Gradient(images.source[span][pixel][k], dx[span][pixel][k]);
-    });
-    if (args_.residual) {
-      S::ForEachValue(
-          [&](int span, int pixel, int k) { dx[span][pixel][k] += images.residual[span][pixel][k]; });
-    }
-    share.Store(args_.out, dx, images.out);
-  }
-
-  __device__ void End(const Slice&) {}
-
- private:
+ protected:
   const HaloDataArgs& args_;
 };
 
-// For one with vectors: out = the gradient of its result, with the sums that NormBackwardReduce makes of it.
-template <typename S, typename F>
-class WithNormSums {
+// For a prologue without vectors: out = the gradient of its input + residual.
+template <typename S, typename F, bool kHasResidual>
+class ThroughActivation : public ReadingSource<S, kHasResidual> {
  public:
-  __device__ WithNormSums(const DataSchedule&, const HaloDataArgs& args, const Slice& slice) : args_(args) {
+  __device__ ThroughActivation(const HaloDataArgs& args, const Slice&)
+      : ReadingSource<S, kHasResidual>(args) {}
+
+  template <typename Images>
+  __device__ __forceinline__ void Write(const S& share, typename S::Values& dx, Images& images) {
+    const F activation = MakeActivation<F>(this->args_.prologue.alpha);
+    S::ForEachValue([&](int span, int pixel, int k) {
+      float& gradient = dx[span][pixel][k];
+      gradient = activation.Gradient(images.source[span][pixel][k], gradient);
+      if (kHasResidual) gradient += images.residual[span][pixel][k];
+    });
+    share.Store(this->args_.out, dx, images.out);
+  }
+
+  __device__ void End(const Slice&) {}
+};
+
+// For one with vectors: out = the gradient of its result, with the sums that NormBackwardReduce makes of it.
+template <typename S, typename F, bool kHasResidual>
+class WithNormSums : public ReadingSource<S, kHasResidual> {
+  static_assert(!kHasResidual);
+
+ public:
+  __device__ WithNormSums(const HaloDataArgs& args, const Slice& slice)
+      : ReadingSource<S, kHasResidual>(args) {
     Vectors().Fill(slice, args.prologue.vectors);
   }
 
-  struct Images {
-    typename S::Pieces source;
-    typename S::Results out;
-  };
-
-  __device__ void Prefetch(const S& share, Images& images) const { share.Load(args_.source, images.source); }
-
+  template <typename Images>
   __device__ __forceinline__ void Write(const S& share, typename S::Values& dy, Images& images) {
     // The sums must be of the rounded values, or the norm's gradient would not cancel their mean.
-    share.Store(args_.out, dy, images.out);
+    share.Store(this->args_.out, dy, images.out);
     S::ForEachValue([&](int span, int pixel, int k) {
       auto vector = [&](int row) { return Vectors().rows[row].Of(span, k); };
-      const F activation = Vectors().template ActivationOf<F>(args_.prologue.alpha, span, k);
+      const F activation = Vectors().template ActivationOf<F>(this->args_.prologue.alpha, span, k);
       const float deviation = images.source[span][pixel][k] - vector(kCenter);
       const float before = fmaf(deviation, vector(kGain), vector(kShift));
       const float rounded = images.out[span][pixel][k], g = activation.Gradient(before, rounded);
@@ -71,7 +78,8 @@ class WithNormSums {
   }
 
   __device__ void End(const Slice& slice) {
-    WriteSlicePart<S>(slice, args_.workspace, [&](int span, int k) { return SumOverWarp(sums_[span][k]); });
+    S::WritePart(slice, this->args_.workspace,
+                 [&](int span, int k) { return SumOverLanes<S>(sums_[span][k]); });
   }
 
  private:
@@ -82,8 +90,44 @@ class WithNormSums {
     return rows;
   }
 
-  const HaloDataArgs& args_;
   State sums_[S::kSpans][S::kLength] = {};
+};
+
+// For an activation of `source` + shift whose result has the further gradient `residual`: out = the gradient
+// of its input, with its sums.
+template <typename S, typename F, bool kHasResidual>
+class WithSums : public ReadingSource<S, kHasResidual> {
+ public:
+  __device__ WithSums(const HaloDataArgs& args, const Slice& slice) : ReadingSource<S, kHasResidual>(args) {
+    Shift().Fill(slice, args.shift, 0);
+  }
+
+  template <typename Images>
+  __device__ __forceinline__ void Write(const S& share, typename S::Values& g, Images& images) {
+    const F activation = MakeActivation<F>(this->args_.prologue.alpha);
+    S::ForEachValue([&](int span, int pixel, int k) {
+      float& gradient = g[span][pixel][k];
+      if (kHasResidual) gradient += images.residual[span][pixel][k];
+      gradient = activation.Gradient(images.source[span][pixel][k] + Shift().Of(span, k), gradient);
+    });
+    share.Store(this->args_.out, g, images.out);
+    S::ForEachValue([&](int span, int pixel, int k) {
+      if (share.IsReal(pixel)) sums_[span][k].fields[0] += images.out[span][pixel][k];
+    });
+  }
+
+  __device__ void End(const Slice& slice) {
+    S::WritePart(slice, this->args_.workspace,
+                 [&](int span, int k) { return SumOverLanes<S>(sums_[span][k]); });
+  }
+
+ private:
+  static __device__ SliceValues<S>& Shift() {
+    __shared__ SliceValues<S> values;
+    return values;
+  }
+
+  Sums<float, 1> sums_[S::kSpans][S::kLength] = {};
 };
 
 }  // namespace jcc

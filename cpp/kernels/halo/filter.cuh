@@ -1,10 +1,22 @@
-// wgrad: a block's job, and where its sums go. A main loop makes them, as filter_on_hopper.cuh does, and
+// wgrad: a block's job, and where its sums go. filter_loop.cuh makes them, and
 // filter_merge.cuh adds up those of all blocks.
 #pragma once
 
 #include "kernels/halo/windows.cuh"
 
 namespace jcc {
+
+__device__ inline Image XOf(const FilterParams& p) {
+  return {p.x_windows, p.x, p.schedule.x, p.x_indexing, p.schedule.shape.batch};
+}
+
+__device__ inline Image DyOf(const FilterParams& p) {
+  return {p.dy_windows, p.dy, p.schedule.dy, p.dy_indexing, p.schedule.shape.batch};
+}
+
+__device__ inline float* OwnPart(const FilterParams& p) {
+  return p.workspace + blockIdx.y * p.schedule.PartSize();
+}
 
 struct Job {
   TapRun across, down;
@@ -42,11 +54,16 @@ struct Job {
   __device__ Corner DyCorner(const FilterSchedule& s, const Corner& tile) const {
     return {tile.sample, tile.plane, tile.row - RowsAbove(s), tile.column, group * s.shape.outs + first_out};
   }
-};
 
-__device__ inline float* OwnPart(const FilterParams& p) {
-  return p.workspace + blockIdx.y * p.schedule.PartSize();
-}
+  __device__ int FirstOwnPixel(const FilterSchedule& s) const { return RowsAbove(s) * s.dy.columns; }
+  __device__ int OutCount(const FilterSchedule& s) const {
+    return min(s.dy.channels, s.shape.outs - first_out);
+  }
+
+  __device__ float* DySums(const FilterParams& p) const {
+    return OwnPart(p) + p.schedule.Weights() + group * p.schedule.shape.outs + first_out;
+  }
+};
 
 template <int kCount>
 __device__ __forceinline__ void WriteProduct(const FilterParams& p, const Job& job, int product,
@@ -67,7 +84,8 @@ __device__ __forceinline__ void WriteProduct(const FilterParams& p, const Job& j
   for (int column = 0; column < 2 * kCount; column += 16) {
     const int down = s.down.longest - 1 - (column >> out_shift), out = column & (s.dy.channels - 1);
     float* square = first + down * down_stride + out;
-    const int outs_left = Within(down, job.down.count) ? s.shape.outs - job.first_out - out : 0;
+    const int outs_left =
+        Within(down, job.down.count) ? s.shape.outs - job.first_out - out - thread % 4 * 2 : 0;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int lower = i % 2 * 8, further = i / 2 * 8;

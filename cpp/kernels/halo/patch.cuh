@@ -1,39 +1,29 @@
-// A thread's share of a patch, as the epilogues of fprop and dgrad see it.
+// A thread's share of a narrow layer's patch.
 #pragma once
 
-#include "kernels/common/activation.cuh"
-#include "kernels/common/reduce.cuh"
-#include "kernels/halo/windows.cuh"
+#include "kernels/halo/slice.cuh"
 
 namespace jcc {
 
-// The channels of the result that a block writes.
-struct Slice {
-  int group, first;  // `first` counts within the group.
-  int count, in_image, image_channels;
+// As many channels as one access moves, if the four threads that share a pixel have that many each.
+template <typename Types>
+constexpr int PieceLength(int width) {
+  return Min(width / 4, kPieceBytes / sizeof(typename Types::Stored));
+}
 
-  __device__ explicit Slice(const DataSchedule& s)
-      : group(blockIdx.y / s.Slices()),
-        first(blockIdx.y % s.Slices() * s.width),
-        count(min(s.width, s.ChannelsWritten() - first)),
-        in_image(group * s.ChannelsWritten() + first),
-        image_channels(s.shape.groups * s.ChannelsWritten()) {}
-};
-
-// A thread has two pixels of each sheet, and of each pixel kSpans pieces of adjacent channels. The weights'
-// columns are shuffled to make them adjacent.
-template <typename TypeRoles, int kSliceWidth, int kSheetCount>
-class Share {
+// A thread has two pixels of each sheet. The weights' columns are shuffled to make its channels adjacent.
+template <typename Types, int kSliceWidth, int kSheetCount,
+          int kPieceLength = PieceLength<Types>(kSliceWidth)>
+class Share : public Pieces<Share<Types, kSliceWidth, kSheetCount>, Types, kSliceWidth / 4 / kPieceLength,
+                            2 * kSheetCount, kPieceLength> {
  public:
-  using Types = TypeRoles;
-  using Stored = typename Types::Stored;
-  using Result = typename Types::Result;
-  static constexpr int kWidth = kSliceWidth, kSheets = kSheetCount, kPixels = 2 * kSheets;
-  static constexpr int kLength = kWidth == 16 ? 4 : 8, kSpanWidth = 4 * kLength, kSpans = kWidth / kSpanWidth;
-  using Pieces = Pack<Stored, kLength>[kSpans][kPixels];
-  using Results = Pack<Result, kLength>[kSpans][kPixels];
-  using Values = float[kSpans][kPixels][kLength];
+  static constexpr int kWidth = kSliceWidth, kSheets = kSheetCount;
+  static constexpr int kLength = kPieceLength, kSpanWidth = 4 * kLength;
+  static constexpr int kWarps = 4 * DataSchedule::Warpgroups(kConverts<Types>);
+  static constexpr int kLanes = 8, kLaneStride = 4;  // Of those with the same channels.
+  static constexpr bool kHasGaps = false;
 
+  static __device__ int FirstLane() { return threadIdx.x % 4; }
   static __device__ int Channel(int span) { return span * kSpanWidth + threadIdx.x % 4 * kLength; }
 
   static __device__ int ColumnOf(int channel) {
@@ -41,9 +31,9 @@ class Share {
            channel % kSpanWidth / kLength * 2 + channel % 2;
   }
 
-  template <int kCount>
+  template <int kCount, typename Values>
   static __device__ void Arrange(const float (&sums)[kSheets][kCount], Values& values) {
-    ForEachValue([&](int span, int pixel, int k) {
+    Share::ForEachValue([&](int span, int pixel, int k) {
       values[span][pixel][k] = sums[pixel / 2][span * 2 * kLength + k / 2 * 4 + pixel % 2 * 2 + k % 2];
     });
   }
@@ -71,115 +61,42 @@ class Share {
     return IsReal(pixel) && span * kSpanWidth < channels_left_;
   }
 
-  __device__ void Load(const void* image, Pieces& pieces) const {
-    ForEach([&](int span, int pixel) {
-      pieces[span][pixel] = Pack<Stored, kLength>::LoadOrZero(
-          Has(span, pixel), static_cast<const Stored*>(image) + Offset(span, pixel));
-    });
+  __device__ int64_t Offset(int span, int pixel) const {
+    return offset_ + RunOf(pixel) * run_stride_ + span * kSpanWidth;
   }
 
-  // Leaves the rounded values in `pieces`.
-  __device__ void Store(void* image, const Values& values, Results& pieces) const {
-    ForEach([&](int span, int pixel) {
-      pieces[span][pixel] = Pack<Result, kLength>::Round(values[span][pixel]);
-      if (Has(span, pixel)) pieces[span][pixel].Store(static_cast<Result*>(image) + Offset(span, pixel));
-    });
+  // Its number in the whole batch, or -1.
+  __device__ int IndexOf(const Slice& slice, int pixel) const {
+    return IsReal(pixel) ? (Offset(0, pixel) - Channel(0)) / slice.image_channels : -1;
   }
 
-  template <typename Use>
-  static __device__ __forceinline__ void ForEach(Use use) {
+  // Merges the states that of_warp(span, k) gives, and writes them as part blockIdx.x. Every thread must call
+  // it.
+  template <typename OfWarp>
+  static __device__ __forceinline__ void WritePart(const Slice& slice, void* workspace, OfWarp of_warp) {
+    using State = decltype(of_warp(0, 0));
+    auto* states = reinterpret_cast<State(*)[kWidth]>(AlignedSharedMemory());
+    __syncthreads();
 #pragma unroll
-    for (int i = 0; i < kSpans * kPixels; ++i) use(i / kPixels, i % kPixels);
-  }
-
-  template <typename Use>
-  static __device__ __forceinline__ void ForEachValue(Use use) {
-    ForEach([&](int span, int pixel) {
-#pragma unroll
-      for (int k = 0; k < kLength; ++k) use(span, pixel, k);
-    });
+    for (int i = 0; i < kWidth / 4; ++i) {
+      const int span = i / kLength, k = i % kLength;
+      const State state = of_warp(span, k);
+      if (threadIdx.x % 32 < 4) states[threadIdx.x / 32][Channel(span) + k] = state;
+    }
+    __syncthreads();
+    if (threadIdx.x >= slice.count) return;
+    State total{};
+#pragma unroll 2
+    for (int warp = 0; warp < kWarps; ++warp) total.Merge(states[warp][threadIdx.x]);
+    WriteState(slice, workspace, blockIdx.x, gridDim.x, threadIdx.x, total);
   }
 
  private:
   static __device__ int RunOf(int pixel) { return pixel / 2 * 8 + pixel % 2; }
-  __device__ int64_t Offset(int span, int pixel) const {
-    return offset_ + RunOf(pixel) * run_stride_ + span * kSpanWidth;
-  }
 
   int64_t offset_, run_stride_;
   int room_, run_step_;  // In pixels of the image, along the way that the runs follow each other.
   int channels_left_;
 };
-
-// A value for each of a slice's channels, in shared memory.
-template <typename S>
-struct alignas(16) SliceValues {
-  float values[S::kWidth];
-
-  __device__ void Fill(const Slice& slice, const float* all, float otherwise) {
-    const int channel = threadIdx.x;
-    if (channel >= S::kWidth) return;
-    values[channel] = all && channel < slice.count ? all[slice.in_image + channel] : otherwise;
-  }
-
-  __device__ float Of(int span, int k) const {
-    return Pack<float, 4>::Load(values + S::Channel(span) + k / 4 * 4)[k % 4];
-  }
-};
-
-// The same for each row of (rows, channels), or of (rows, samples, channels) if the grid has samples.
-template <typename S, int kRows>
-struct SliceRows {
-  SliceValues<S> rows[kRows ? kRows : 1];
-
-  __device__ void Fill(const Slice& slice, const float* all) {
-    for (int row = 0; row < kRows; ++row) {
-      rows[row].Fill(slice, all + int64_t{row * gridDim.z + blockIdx.z} * slice.image_channels, 0);
-    }
-  }
-
-  // One channel's activation, whose operands are the last rows.
-  template <typename F>
-  __device__ F ActivationOf(float alpha, int span, int k) const {
-    return MakeActivation<F>(alpha, [&](int i) { return rows[kRows - F::kOperands + i].Of(span, k); });
-  }
-};
-
-// Over the threads of a warp that have the same channels. The first of them gets the total.
-template <int N>
-__device__ Sums<float, N> SumOverWarp(Sums<float, N> sums) {
-#pragma unroll
-  for (float& field : sums.fields) {
-#pragma unroll
-    for (int lanes = 16; lanes >= 4; lanes /= 2) field += __shfl_down_sync(~0u, field, lanes);
-  }
-  return sums;
-}
-
-// Merges the states that of_warp(span, k) gives, and writes them as part blockIdx.x. Every thread must call
-// it.
-template <typename S, typename OfWarp>
-__device__ __forceinline__ void WriteSlicePart(const Slice& slice, void* workspace, OfWarp of_warp) {
-  using State = decltype(of_warp(0, 0));
-  auto* states = reinterpret_cast<State(*)[S::kWidth]>(AlignedSharedMemory());
-  __syncthreads();
-#pragma unroll
-  for (int i = 0; i < S::kSpans * S::kLength; ++i) {
-    const int span = i / S::kLength, k = i % S::kLength;
-    const State state = of_warp(span, k);
-    if (threadIdx.x % 32 < 4) states[threadIdx.x / 32][S::Channel(span) + k] = state;
-  }
-  __syncthreads();
-  if (threadIdx.x >= slice.count) return;
-  State total{};
-#pragma unroll 2
-  for (int warp = 0; warp < kHaloWarps; ++warp) total.Merge(states[warp][threadIdx.x]);
-#pragma unroll
-  for (int field = 0; field < State::kFields; ++field) {
-    const int64_t line = (field * gridDim.x + blockIdx.x) * gridDim.z + blockIdx.z;
-    static_cast<float*>(workspace)[line * slice.image_channels + slice.in_image + threadIdx.x] =
-        total.fields[field];
-  }
-}
 
 }  // namespace jcc

@@ -29,21 +29,13 @@ __device__ WindowPiece<T> Activated(const LeakyRelu<float>& activation, const Wi
   });
 }
 
-// A branch would keep the compiler from interleaving the work on several pieces.
-__device__ inline void StoreSharedIf(bool condition, void* place, const uint32_t (&words)[4]) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.shared.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
-                   int{condition}),
-               "r"(SharedAddress(place)), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-               : "memory");
-}
-
 // A warpgroup covers a window 2048 bytes at a time, so each thread meets the same channels in every pixel.
 struct WindowWalk {
   static constexpr int kStrideBytes = kGroupThreads * kPieceBytes;
   int offset, channel, first_pixel, pixels_per_stride, pixels;
 
   __device__ explicit WindowWalk(const Window& window)
-      : offset(threadIdx.x % kGroupThreads * kPieceBytes), pixels(window.rows * window.columns) {
+      : offset(threadIdx.x % kGroupThreads * kPieceBytes), pixels(window.Pixels()) {
     const int bytes = window.PixelBytes(), shift = __ffs(bytes) - 1;
     channel = (Swizzled(offset, bytes) & (bytes - 1)) / kOperandBytes;
     first_pixel = offset >> shift;
@@ -77,65 +69,72 @@ struct WindowWalk {
   }
 };
 
-// The norm and the activation of a piece's channels.
-template <typename F>
+// The norm and the activation of some adjacent channels of an image of type T.
+template <typename F, typename T, int kChannels>
 struct PieceNorm {
-  float gain[kPieceChannels], shift[kPieceChannels];
-  F activations[kPieceChannels];
+  // A half type has lost far more of a large mean than folding the center into the shift does.
+  static constexpr bool kFoldsCenter = !kIsSame<T, float>;
+  float center[kChannels], gain[kChannels], shift[kChannels];
+  F activations[kChannels];
 
   __device__ __forceinline__ PieceNorm(const float* vectors, int64_t row_size, float alpha) {
+    constexpr int kAtOnce = Min(4, kChannels);
 #pragma unroll
-    for (int first = 0; first < kPieceChannels; first += 4) {
-      float4 rows[kVectorRows + F::kOperands];
+    for (int first = 0; first < kChannels; first += kAtOnce) {
+      Pack<float, kAtOnce> rows[kVectorRows + F::kOperands];
 #pragma unroll
       for (int row = 0; row < kVectorRows + F::kOperands; ++row) {
-        rows[row] = __ldg(reinterpret_cast<const float4*>(vectors + row * row_size + first));
+        rows[row] = Pack<float, kAtOnce>::Load(vectors + row * row_size + first);
       }
 #pragma unroll
-      for (int k = 0; k < 4; ++k) {
-        auto vector = [&](int row) { return (&rows[row].x)[k]; };
-        // A half type has lost far more of a large mean than folding the center into the shift does.
+      for (int k = 0; k < kAtOnce; ++k) {
+        auto vector = [&](int row) { return rows[row][k]; };
+        center[first + k] = vector(kCenter);
         gain[first + k] = vector(kGain);
-        shift[first + k] = fmaf(-vector(kCenter), vector(kGain), vector(kShift));
+        shift[first + k] =
+            kFoldsCenter ? fmaf(-vector(kCenter), vector(kGain), vector(kShift)) : vector(kShift);
         activations[first + k] = MakeActivation<F>(alpha, [&](int i) { return vector(kVectorRows + i); });
       }
     }
   }
 
   __device__ float operator()(float x, int k) const {
-    return activations[k].Value(fmaf(x, gain[k], shift[k]));
+    return activations[k].Value(fmaf(kFoldsCenter ? x : x - center[k], gain[k], shift[k]));
   }
-};
-
-struct NoPrologue {
-  static constexpr bool kActs = false;
 };
 
 template <typename F, bool kNormalises>
 struct WindowPrologue {
-  static constexpr bool kActs = true;
+  static constexpr bool kActs = kNormalises || !kIsIdentity<F>;
+  static constexpr bool kSparesPadding = kNormalises || !F::kKeepsZero;
 
-  // One warpgroup changes a window in place, once `await` has returned. The padding stays zero.
-  template <typename T, int kInFlight, typename Await>
-  static __device__ __forceinline__ void Apply(const PrologueArgs& prologue, const Window& window,
-                                               const Divisor& columns, int batch, const Corner& corner,
-                                               uint8_t* memory, Await await) {
+  // As a function of a value and its place among some adjacent channels of the window's image.
+  template <typename T, int kChannels>
+  static __device__ __forceinline__ auto Of(const PrologueArgs& prologue, const Window& window, int batch,
+                                            int sample, int channel) {
+    if constexpr (kNormalises) {
+      const int64_t row_size = int64_t{prologue.per_sample ? batch : 1} * window.image_channels;
+      const int64_t first = int64_t{prologue.per_sample ? sample : 0} * window.image_channels + channel;
+      return PieceNorm<F, T, kChannels>(prologue.vectors + first, row_size, prologue.alpha);
+    } else {
+      return [activation = MakeActivation<F>(prologue.alpha)](float x, int) { return activation.Value(x); };
+    }
+  }
+
+  // One warpgroup changes a window of a half type in place, once `await` has returned. The padding stays
+  // zero.
+  template <typename T, int kInFlight, bool kHasSamples = false, typename Await>
+  static __device__ __forceinline__ void Apply(const PrologueArgs& prologue, const Image& image,
+                                               const Corner& corner, uint8_t* memory, Await await) {
+    const Window& window = image.window;
     WindowWalk walk(window);
     const int channel = corner.channel + walk.channel;
     const bool is_real = channel < window.image_channels && Within(corner.plane, window.image[0]);
-    constexpr bool kSparesPadding = kNormalises || !F::kKeepsZero;
     if (kSparesPadding && !is_real) walk.pixels = 0;
-    auto takes = [&](uint32_t row) {
-      if (!kSparesPadding) return true;
-      const int column = columns.Take(row);
-      return static_cast<bool>(Within(corner.row + row * window.strides[1], window.image[1]) &
-                               Within(corner.column + column * window.strides[2], window.image[2]));
-    };
+    auto takes = [&](int pixel) { return !kSparesPadding || IsInImage<kHasSamples>(image, corner, pixel); };
     if constexpr (kNormalises) {
-      const int64_t row_size = int64_t{prologue.per_sample ? batch : 1} * window.image_channels;
-      const int64_t sample = prologue.per_sample ? corner.sample : 0;
-      const PieceNorm<F> norm(prologue.vectors + sample * window.image_channels + (is_real ? channel : 0),
-                              row_size, prologue.alpha);
+      const auto norm =
+          Of<T, kPieceChannels>(prologue, window, image.batch, corner.sample, is_real ? channel : 0);
       await();
       walk.Replace<T, kInFlight>(memory, takes, [&](const WindowPiece<T>& piece) { return piece.Map(norm); });
     } else {
@@ -146,5 +145,7 @@ struct WindowPrologue {
     }
   }
 };
+
+using NoPrologue = WindowPrologue<Identity<float>, false>;
 
 }  // namespace jcc

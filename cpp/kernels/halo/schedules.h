@@ -7,19 +7,25 @@
 
 namespace jcc {
 
-constexpr int kHaloGroups = 4, kHaloThreads = kHaloGroups * kGroupThreads, kHaloWarps = kHaloThreads / 32;
+constexpr int kHaloGroups = 4;
 constexpr int kMostStages = 8;
 constexpr int kProductRows = 64, kColumnBytes = kTermsPerProduct * kOperandBytes;
 
-constexpr int SwizzledRoom(int bytes) { return CeilDiv(bytes, kSwizzlePeriod) * kSwizzlePeriod; }
+constexpr int SwizzledRoom(int bytes) { return (bytes + kSwizzlePeriod - 1) & -kSwizzlePeriod; }
 
 struct HaloShape {
   int batch, groups;
   int ins, outs;  // Of one group.
   WindowAxis axes[3];
   bool per_sample;  // Each sample has its own moments or sums, and so its own blocks.
+  int itemsize;     // Of the images.
+  bool has_prologue, is_hopper;
+  float cycles_per_column;  // Of a product.
   int sms;
   int shared_bytes;  // That a block has for the kernel's slice and for windows.
+
+  // float32 is fetched into stages of its own, and converted from there.
+  constexpr bool Converts() const { return itemsize != kOperandBytes; }
 };
 
 // What is fetched at a time: a rectangle of a plane, and 16, 32 or 64 of its channels.
@@ -27,10 +33,29 @@ struct Window {
   int rows, columns, channels;
   int strides[3];  // From one pixel to the next, in the image.
   int image[3], image_channels;
+  int samples = 1;  // Small images lie one below the other.
+  int parts = 1;    // A line that is too long for one fetch comes in equal parts.
+  int zeros = 0;    // Pixels after its end that a product reads.
 
+  constexpr int Pixels() const { return samples * rows * columns; }
   constexpr int PixelBytes() const { return channels * kOperandBytes; }
-  constexpr int Bytes() const { return rows * columns * PixelBytes(); }
-  constexpr int Room() const { return SwizzledRoom(Bytes()); }
+  constexpr int Bytes(int itemsize = kOperandBytes) const { return Pixels() * channels * itemsize; }
+  constexpr int Room(int itemsize = kOperandBytes) const {
+    return SwizzledRoom(Bytes(itemsize) + (itemsize == kOperandBytes ? zeros * PixelBytes() : 0));
+  }
+};
+
+// What a kernel would otherwise work out again for each window.
+struct WindowIndexing {
+  Divisor columns, rows;
+  int pixels, part_columns, part_pixels;
+
+  explicit WindowIndexing(const Window& window)
+      : columns(window.columns),
+        rows(window.rows),
+        pixels(window.Pixels()),
+        part_columns(window.columns / window.parts),
+        part_pixels(pixels / window.parts) {}
 };
 
 // Equal boxes that cover a batch of images, numbered along the rows.
@@ -47,10 +72,10 @@ struct TapRun {
   int origin;  // The pixel that the first one reads for the first output.
 };
 
-// fprop and dgrad. A warpgroup makes a patch of `width` channels, in steps. A step fetches a window and adds
-// some products to the patch, whose left sides start at their taps' pixels of that window.
-struct DataSchedule {
-  static constexpr int kMostSteps = 64, kMostProducts = 320, kMostWidth = 64;
+// fprop and dgrad. A patch of `width` channels is made in steps. A step fetches a window and adds some
+// products to the patch, which start at their taps' pixels of that window.
+struct PatchSchedule {
+  static constexpr int kMostSteps = 64, kMostProducts = 320;
 
   struct Step {
     int16_t origin[3], channel;  // Of the window, from the patch's corner.
@@ -59,23 +84,21 @@ struct DataSchedule {
     uint8_t phase[3];  // With strides, dgrad writes one patch for each remainder of a pixel's position.
   };
   struct Product {
-    uint32_t left;       // In 16-byte pieces of the window.
-    uint16_t tap, term;  // Where the right side lies in the kernel.
+    uint16_t start;      // In 16-byte pieces of the window.
+    uint16_t tap, term;  // Where its weights lie in the kernel.
   };
 
   HaloShape shape;
   bool transposed;  // dgrad.
-  int width;        // 16, 32 or 64.
+  int width;
   // 3 makes the taps in depth further columns of each product, which keeps the tensor cores busy in spite of
   // few channels. A patch then goes down through some planes, and each plane that it reads feeds three.
-  int stacked;
-  // A sheet is the 64 pixels of one product: 8 by 8, or on a line. A narrow patch may have several, one after
-  // the other, which share the work around the products.
-  int sheets;
+  int stacked = 1;
+  int chunks = 1;  // Each step is taken so many times, for one window's channels after the other.
   Window window;
   Boxes patches;
   int written[3], written_strides[3];
-  int stages;     // Windows in flight for each warpgroup.
+  int stages;     // Windows that are fetched at once.
   int blocks;     // That share the patches.
   double cycles;  // As the model expects them.
   int step_count, product_count;
@@ -86,17 +109,48 @@ struct DataSchedule {
   constexpr int ChannelsWritten() const { return transposed ? shape.ins : shape.outs; }
   constexpr int Slices() const { return CeilDiv(ChannelsWritten(), width); }
   constexpr int Samples() const { return shape.per_sample ? shape.batch : 1; }
+  constexpr int64_t Teams() const { return int64_t{Slices()} * shape.groups * Samples(); }  // Of blocks.
+  constexpr int Sides() const { return product_count * stacked * chunks; }  // Of weights, for one patch.
+
+  // The first layer completes first, so it takes the tap that reads the last plane.
+  constexpr int TapOf(const Product& product, int layer) const {
+    const int plane_taps = shape.axes[1].kernel * shape.axes[2].kernel;
+    return product.tap + (stacked - 1 - layer) * (transposed ? -plane_taps : plane_taps);
+  }
+
+  // Where a weight lies in the kernel. Both channels count within the group.
+  constexpr int64_t WeightAt(int tap, int group, int read, int written) const {
+    const int64_t row = tap * shape.ins + (transposed ? written : read);
+    return (row * shape.groups + group) * shape.outs + (transposed ? read : written);
+  }
+};
+
+// For narrow layers. Each warpgroup has its own patches, of 16, 32 or 64 channels.
+struct DataSchedule : PatchSchedule {
+  static constexpr int kMostWidth = 64;
+
+  // A sheet is the 64 pixels of one product: 8 by 8, or on a line. A narrow patch may have several, one after
+  // the other, which share the work around the products.
+  int sheets;
+
+  // float32 needs more registers.
+  static constexpr int Warpgroups(bool converts) { return kHaloGroups - converts; }
+  constexpr int Warpgroups() const { return Warpgroups(shape.Converts()); }
   constexpr int Columns() const { return width * stacked; }
   constexpr int PlanesRead() const { return patches.size[0] + stacked - 1; }
   constexpr bool IsLine() const { return patches.size[1] == 1; }
   constexpr int WeightBytes() const { return SwizzledRoom(product_count * Columns() * kColumnBytes); }
+  constexpr int ConvertedBytes() const { return shape.Converts() ? window.Room() : 0; }
+  constexpr int BytesPerWarpgroup() const { return ConvertedBytes() + stages * window.Room(shape.itemsize); }
 };
 
 // wgrad. A product's terms are 16 pixels. Its rows are channels of x at several taps along the width, and its
 // columns are channels of dy, moved up by several taps along the height. A job is the taps and channels whose
 // sums one block can hold.
 struct FilterSchedule {
-  static constexpr int kMostRuns = 16, kAddingGroups = kHaloGroups - 1, kMostColumns = 192;
+  static constexpr int kMostRuns = 16, kAddingGroups = 3, kConvertedStages = 2;
+  static constexpr int kThreads = (kAddingGroups + 1) * kGroupThreads;
+  static constexpr int kMostChannels = 64;  // Of a window.
 
   struct Taps {
     int step;     // In the kernel, from one tap of a run to the next.
@@ -109,16 +163,29 @@ struct FilterSchedule {
   HaloShape shape;
   int columns;  // Of a product.
   Window x, dy;
+  int x_pitch;  // From a product's first 8 pixels to the others: the next row of a strip, or else the next 8.
   Boxes tiles;
   Taps down, across;
   int skipped_rows[kMostRuns];  // For each run down, the padding that no tile need cover.
   int stages, overhang;         // Rows and columns that no tap needs read so many bytes past the last stage.
+  int float32_stages;           // They follow that.
   int jobs;
   int blocks;  // For each job.
   double cycles;
 
-  static constexpr int ProductsPerGroup(int columns) { return Min(4, kMostColumns / columns); }
-  constexpr int StageBytes() const { return x.Room() + dy.Room(); }
+  // Without wgmma, the operands need registers too.
+  static constexpr int MostColumns(bool is_hopper) { return is_hopper ? 192 : 96; }
+  static constexpr int ProductsPerGroup(int columns, bool is_hopper) {
+    return Min(4, MostColumns(is_hopper) / columns);
+  }
+
+  constexpr int StageBytes(int itemsize = kOperandBytes) const {
+    return x.Room(itemsize) + dy.Room(itemsize);
+  }
+  constexpr int OperandBytes() const { return stages * StageBytes() + overhang; }
+  constexpr int TileCount() const { return shape.batch * tiles.PerSample(); }
+  constexpr int TilePixels() const { return x.rows * dy.columns; }
+  constexpr int TapJobs() const { return across.run_count * down.run_count * shape.axes[0].kernel; }
   constexpr int AllOuts() const { return shape.groups * shape.outs; }
   constexpr int64_t Weights() const {
     return int64_t{shape.axes[0].kernel} * shape.axes[1].kernel * shape.axes[2].kernel * shape.ins *

@@ -21,6 +21,10 @@ struct TileLayout {
   constexpr explicit TileLayout(int row_bytes, int rows_per_group = 8, int rows_per_panel = 0)
       : place(rows_per_panel * row_bytes / 16 << 16),
         layout(rows_per_group * row_bytes / 16 | (3u - row_bytes / 64) << 30) {}
+
+  constexpr int RowBytes() const { return 256 >> (layout >> 30); }
+  constexpr int GroupBytes() const { return (layout & 0xffff) * 16; }
+  constexpr int PanelBytes() const { return (place >> 16) * 16; }
 };
 
 // The driver's description of an array's tiles. These come first in a kernel's parameters.

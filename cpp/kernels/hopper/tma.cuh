@@ -1,7 +1,7 @@
 // TMA's copies of whole tiles between global and shared memory, which the hardware pads, clips and swizzles.
 #pragma once
 
-#include "kernels/common/tiles.cuh"
+#include "kernels/common/arrival.cuh"
 
 namespace jcc {
 
@@ -15,56 +15,28 @@ __device__ inline bool IsElected() {
 // Lets TMA and tensor cores see what this thread wrote to shared memory.
 __device__ inline void PublishShared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Tells when a buffer is ready: once so many warps have arrived, and with them the bytes that they expect.
-class Arrival {
- public:
-  __device__ void Initialise(int warps = 1) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(Address()), "r"(warps));
-  }
+// Counts as an arrival, which is complete once copies of so many bytes are.
+__device__ inline void Expect(Arrival& arrival, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(arrival.Address()), "r"(bytes)
+               : "memory");
+}
 
-  // The whole warp must call it.
-  __device__ void Arrive() {
-    __syncwarp();
-    if (threadIdx.x % 32) return;
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(Address()) : "memory");
-  }
+__device__ inline void FetchTile(Arrival& arrival, void* tile, const TensorMap& map, int column, int row) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], "
+      "[%2];" ::"r"(SharedAddress(tile)),
+      "l"(&map), "r"(arrival.Address()), "r"(column), "r"(row)
+      : "memory");
+}
 
-  __device__ void Expect(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(Address()), "r"(bytes)
-                 : "memory");
-  }
-
-  __device__ void Fetch(void* tile, const TensorMap& map, int column, int row) {
-    asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], "
-        "[%2];" ::"r"(SharedAddress(tile)),
-        "l"(&map), "r"(Address()), "r"(column), "r"(row)
-        : "memory");
-  }
-
-  __device__ void Fetch(void* tile, const TensorMap& map, const Corner& corner) {
-    asm volatile(
-        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], "
-        "[%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(SharedAddress(tile)),
-        "l"(&map), "r"(Address()), "r"(corner.channel), "r"(corner.column), "r"(corner.row),
-        "r"(corner.plane), "r"(corner.sample)
-        : "memory");
-  }
-
-  // `use` counts how often the buffer was ready before. With -1 it returns at once.
-  __device__ void Wait(int use) {
-    asm volatile(
-        "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; "
-        "@!done bra AGAIN; }" ::"r"(Address()),
-        "r"(use & 1)
-        : "memory");
-  }
-
- private:
-  __device__ uint32_t Address() const { return SharedAddress(&state_); }
-
-  uint64_t state_;
-};
+__device__ inline void FetchTile(Arrival& arrival, void* tile, const TensorMap& map, const Corner& corner) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], "
+      "[%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(SharedAddress(tile)),
+      "l"(&map), "r"(arrival.Address()), "r"(corner.channel), "r"(corner.column), "r"(corner.row),
+      "r"(corner.plane), "r"(corner.sample)
+      : "memory");
+}
 
 __device__ inline void StoreTile(const void* tile, const TensorMap& map, int column, int row) {
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%1, {%2, %3}], [%0];" ::"r"(

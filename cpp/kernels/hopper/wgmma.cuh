@@ -9,25 +9,6 @@
 
 namespace jcc {
 
-__device__ inline void SyncWarpgroup(int group) {
-  asm volatile("bar.sync %0, %1;" ::"r"(group + 1), "n"(kGroupThreads) : "memory");
-}
-
-// Of the block's first so many.
-template <int kGroups>
-__device__ void SyncWarpgroups() {
-  asm volatile("bar.sync 8, %0;" ::"n"(kGroups * kGroupThreads) : "memory");
-}
-
-// Lets one warpgroup wait for another, at one of the barriers that SyncWarpgroup leaves free.
-__device__ inline void AwaitSignal(int barrier) {
-  asm volatile("bar.sync %0, %1;" ::"r"(15 - barrier), "n"(2 * kGroupThreads) : "memory");
-}
-
-__device__ inline void Signal(int barrier) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(15 - barrier), "n"(2 * kGroupThreads) : "memory");
-}
-
 struct Operand : TileLayout {
   using TileLayout::TileLayout;
   __device__ Operand(const TileLayout& given) : TileLayout(given) {}
@@ -59,6 +40,8 @@ struct Operand : TileLayout {
 #define JCC_SUMS_64 JCC_SUMS_48, JCC_EIGHT(48), JCC_EIGHT(56)
 #define JCC_SUMS_80 JCC_SUMS_64, JCC_EIGHT(64), JCC_EIGHT(72)
 #define JCC_SUMS_96 JCC_SUMS_80, JCC_EIGHT(80), JCC_EIGHT(88)
+#define JCC_SUMS_112 JCC_SUMS_96, JCC_EIGHT(96), JCC_EIGHT(104)
+#define JCC_SUMS_128 JCC_SUMS_112, JCC_EIGHT(112), JCC_EIGHT(120)
 #define JCC_NAMES_4 "%0,%1,%2,%3"
 #define JCC_NAMES_8 JCC_NAMES_4 ",%4,%5,%6,%7"
 #define JCC_NAMES_16 JCC_NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
@@ -68,11 +51,15 @@ struct Operand : TileLayout {
 #define JCC_NAMES_64 JCC_NAMES_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define JCC_NAMES_80 JCC_NAMES_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
 #define JCC_NAMES_96 JCC_NAMES_80 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define JCC_NAMES_112 \
+  JCC_NAMES_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
+#define JCC_NAMES_128 \
+  JCC_NAMES_112 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define JCC_WGMMA(type, columns, count, others)                                                             \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " {" JCC_NAMES_##count \
                "}, " others ";"                                                                             \
                : JCC_SUMS_##count                                                                           \
-               : "l"(left), "l"(right), "n"(int{kLeftRowPerTerm}), "n"(int{kRightRowPerTerm}))
+               : JCC_OPERANDS)
 #define JCC_PRODUCT(columns, count, others)                                                    \
   if constexpr (kCount == count && kIsSame<T, Half>) JCC_WGMMA("f16", columns, count, others); \
   if constexpr (kCount == count && kIsSame<T, BFloat16>) JCC_WGMMA("bf16", columns, count, others)
@@ -81,6 +68,7 @@ struct Operand : TileLayout {
 template <typename T, bool kLeftRowPerTerm, bool kRightRowPerTerm, int kCount>
 __device__ __forceinline__ void MultiplyAdd(float (&sums)[kCount], uint64_t left, uint64_t right) {
   static_assert(kIsSame<T, Half> || kIsSame<T, BFloat16>, "There is no product of this type.");
+#define JCC_OPERANDS "l"(left), "l"(right), "n"(int{kLeftRowPerTerm}), "n"(int{kRightRowPerTerm})
   static_assert(kCount == 4 || (kCount <= 96 && kCount % (kCount < 32 ? 8 : 16) == 0));
   JCC_PRODUCT(8, 4, "%4, %5, 1, 1, 1, %6, %7");
   JCC_PRODUCT(16, 8, "%8, %9, 1, 1, 1, %10, %11");
@@ -91,6 +79,32 @@ __device__ __forceinline__ void MultiplyAdd(float (&sums)[kCount], uint64_t left
   JCC_PRODUCT(128, 64, "%64, %65, 1, 1, 1, %66, %67");
   JCC_PRODUCT(160, 80, "%80, %81, 1, 1, 1, %82, %83");
   JCC_PRODUCT(192, 96, "%96, %97, 1, 1, 1, %98, %99");
+#undef JCC_OPERANDS
+}
+
+// The same with the left side in registers, and a row of the right one for each column.
+template <typename T, int kCount>
+__device__ __forceinline__ void MultiplyAdd(float (&sums)[kCount], const uint4& left, uint64_t right) {
+  static_assert(kIsSame<T, Half> || kIsSame<T, BFloat16>, "There is no product of this type.");
+#define JCC_OPERANDS "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "l"(right)
+  static_assert(kCount >= 32 && kCount <= 128 && kCount % 16 == 0);
+  JCC_PRODUCT(64, 32, "{%32, %33, %34, %35}, %36, 1, 1, 1, 0");
+  JCC_PRODUCT(96, 48, "{%48, %49, %50, %51}, %52, 1, 1, 1, 0");
+  JCC_PRODUCT(128, 64, "{%64, %65, %66, %67}, %68, 1, 1, 1, 0");
+  JCC_PRODUCT(160, 80, "{%80, %81, %82, %83}, %84, 1, 1, 1, 0");
+  JCC_PRODUCT(192, 96, "{%96, %97, %98, %99}, %100, 1, 1, 1, 0");
+  JCC_PRODUCT(224, 112, "{%112, %113, %114, %115}, %116, 1, 1, 1, 0");
+  JCC_PRODUCT(256, 128, "{%128, %129, %130, %131}, %132, 1, 1, 1, 0");
+#undef JCC_OPERANDS
+}
+
+// Several left sides, so many pieces apart, with one right side.
+template <typename T, int kSheets, int kCount>
+__device__ __forceinline__ void MultiplySheets(float (&sums)[kSheets][kCount], const Operand& left,
+                                               uint32_t start, int sheet_pieces, uint64_t right) {
+#pragma unroll
+  for (int sheet = 0; sheet < kSheets; ++sheet)
+    MultiplyAdd<T, false, false>(sums[sheet], left.At(start + sheet * sheet_pieces), right);
 }
 
 // Keeps the compiler from moving a use of the sums across this point, before or after products in flight.
@@ -109,23 +123,21 @@ __device__ void Pin(float (&sums)[kRows][kSize]) {
 __device__ inline void BeginProducts() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void EndProducts() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Calls issue(i) for a number of products that the compiler does not know. It wants a batch for each branch.
-template <int kAtOnce, typename Issue>
-__device__ __forceinline__ void ForEachProduct(int i, int end, Issue issue) {
-#pragma unroll 1
-  for (; i + kAtOnce <= end; i += kAtOnce) {
-    BeginProducts();
-#pragma unroll
-    for (int k = 0; k < kAtOnce; ++k) issue(i + k);
-    EndProducts();
-  }
-  if constexpr (kAtOnce > 1) ForEachProduct<1>(i, end, issue);
-}
-
 // Waits for all but the last so many batches of products.
 template <int kInFlight>
 __device__ void AwaitProducts() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kInFlight) : "memory");
+}
+
+// A warpgroup gives registers back to its block, or takes those that another has given back.
+template <int kRegisters>
+__device__ void ShrinkRegistersTo() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ void GrowRegistersTo() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
 }  // namespace jcc

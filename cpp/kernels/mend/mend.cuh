@@ -25,14 +25,6 @@ __global__ void __launch_bounds__(kBlockThreads) ScanKernel(const ScanArgs args)
   if (threadIdx.x == 0) args.findings[blockIdx.x] = found;
 }
 
-// The position that a tap reads for one that is written, or -1.
-__device__ inline int Source(const WindowAxis& axis, bool transposed, int written, int tap) {
-  const int offset = tap * axis.dilation - axis.before;
-  if (transposed && (written - offset) % axis.stride) return -1;
-  const int read = transposed ? (written - offset) / axis.stride : written * axis.stride + offset;
-  return Within(read, transposed ? axis.output : axis.input) ? read : -1;
-}
-
 // One element of the convolution, by its definition.
 template <typename T>
 __device__ Accumulator<T> Convolved(const MendArgs& args, int64_t pixel, int channel) {
@@ -45,15 +37,9 @@ __device__ Accumulator<T> Convolved(const MendArgs& args, int64_t pixel, int cha
     written[i] = pixel % size;
     pixel /= size;
   }
-  const int across = args.axes[2].kernel, plane = args.axes[1].kernel * across;
   A sum = 0;
-  for (int tap = 0; tap < args.axes[0].kernel * plane && sum == sum; ++tap) {
-    const int taps[3] = {tap / plane, tap % plane / across, tap % across};
-    int64_t source = pixel;
-    for (int i = 0; i < 3 && source >= 0; ++i) {
-      const int read = Source(args.axes[i], args.transposed, written[i], taps[i]);
-      source = read < 0 ? -1 : source * (args.transposed ? args.axes[i].output : args.axes[i].input) + read;
-    }
+  for (int tap = 0; tap < TapCount(args.axes) && sum == sum; ++tap) {
+    const int64_t source = SourceOf(args.axes, args.transposed, pixel, written, tap);
     if (source < 0) continue;
     const T* in = static_cast<const T*>(args.in) + (source * args.groups + group) * terms;
     const T* weights = static_cast<const T*>(args.kernel) + int64_t{tap} * args.ins * all_outs +

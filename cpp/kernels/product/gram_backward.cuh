@@ -2,8 +2,8 @@
 // meet in one float32 sum, and cuDNN has no product with two left sides.
 #pragma once
 
+#include "kernels/ampere/instructions.cuh"
 #include "kernels/common/pack.cuh"
-#include "kernels/common/tiles.cuh"
 #include "kernels/product/args.h"
 
 namespace jcc {
@@ -16,10 +16,8 @@ struct Stage {
   T right[kGramDepth][kColumns + kPieceChannels];
 };
 
-// Starts to copy a piece, or to write zeros if it does not exist.
 __device__ void CopyPiece(T* target, const T* array, int64_t offset, bool exists) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(SharedAddress(target)),
-               "l"(array + (exists ? offset : 0)), "r"(exists ? 16 : 0));
+  CopyPiece(target, array + (exists ? offset : 0), exists);
 }
 
 // Starts to copy the operands of one step. Each of the three left sides begins a new step.
@@ -56,27 +54,18 @@ __device__ __forceinline__ void Multiply(const Stage<kColumns>& stage, int top, 
   const int down = threadIdx.x % 16, across = threadIdx.x % 32 / 16 * 8;
 #pragma unroll
   for (int k = 0; k < kGramDepth; k += 16) {
-    uint32_t a[2][4];
+    uint4 rows[2];
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(a[i][0]), "=r"(a[i][1]), "=r"(a[i][2]), "=r"(a[i][3])
-                   : "r"(SharedAddress(&stage.left[top + 16 * i + down][k + across])));
-    }
+    for (int i = 0; i < 2; ++i)
+      rows[i] = LoadMatrices<false>(SharedAddress(&stage.left[top + 16 * i + down][k + across]));
 #pragma unroll
     for (int pair = 0; pair < kColumns / 32; ++pair) {
-      uint32_t b[2][2];
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(b[0][0]), "=r"(b[0][1]), "=r"(b[1][0]), "=r"(b[1][1])
-                   : "r"(SharedAddress(&stage.right[k + down][left + 16 * pair + across])));
+      const uint4 columns =
+          LoadMatrices<true>(SharedAddress(&stage.right[k + down][left + 16 * pair + across]));
 #pragma unroll
-      for (int tile = 0; tile < 4; ++tile) {
-        const int i = tile / 2, j = tile % 2;
-        float (&c)[4] = sums[i][2 * pair + j];
-        asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
-            "{%8, %9}, {%0, %1, %2, %3};"
-            : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-            : "r"(a[i][0]), "r"(a[i][1]), "r"(a[i][2]), "r"(a[i][3]), "r"(b[j][0]), "r"(b[j][1]));
+      for (int i = 0; i < 2; ++i) {
+        MultiplyAddInWarp<T>(sums[i][2 * pair], rows[i], columns.x, columns.y);
+        MultiplyAddInWarp<T>(sums[i][2 * pair + 1], rows[i], columns.z, columns.w);
       }
     }
   }
@@ -91,12 +80,12 @@ __device__ __forceinline__ void MakeTile(const GramBackwardArgs& args, Stage<kCo
   const int steps = CeilDiv(args.channels_out, kGramDepth) + 2 * CeilDiv(args.channels_in, kGramDepth);
   auto fetch = [&](int step) {
     if (step < steps) Fetch(args, step, top, left, stages[step % kGramStages]);
-    asm volatile("cp.async.commit_group;");
+    EndCopies();
   };
   float sums[2][kColumns / 16][4] = {};
   for (int step = 0; step < kGramStages - 1; ++step) fetch(step);
   for (int step = 0; step < steps; ++step) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(kGramStages - 2) : "memory");
+    AwaitCopies<kGramStages - 2>();
     __syncthreads();  // This step has arrived, and the last one's stage is free.
     fetch(step + kGramStages - 1);
     Multiply(stages[step % kGramStages], warp_top, warp_left, sums);

@@ -23,9 +23,9 @@ class ProductTile {
     PublishShared();
     for (int i = 0; i < p.stages; ++i) FetchNext(i);
     if (!p.args.residual) return;
-    Arrived(kOfResidual).Expect(kPanels * kTallBytes);
+    Expect(Arrived(kOfResidual), kPanels * kTallBytes);
     for (int i = 0; i < kPanels; ++i)
-      Arrived(kOfResidual).Fetch(Result(i), p.residual, left + i * kPanel, top);
+      FetchTile(Arrived(kOfResidual), Result(i), p.residual, left + i * kPanel, top);
   }
 
   // Every thread must call it.
@@ -107,12 +107,12 @@ class ProductTile {
   // Goes through the terms a panel at a time. A side's last panel is filled up with zeros.
   __device__ void FetchNext(int stage) {
     Arrival& arrival = Arrived(stage);
-    arrival.Expect(StageBytes(kPanels));
-    arrival.Fetch(Stage(stage), p_.sides[side_], term_, top);
+    Expect(arrival, StageBytes(kPanels));
+    FetchTile(arrival, Stage(stage), p_.sides[side_], term_, top);
     for (int i = 0; i < kPanels; ++i) {
       const int column = left + i * kPanel, term = terms_before_ + term_;
-      arrival.Fetch(Stage(stage) + kTallBytes + i * kSquareBytes, p_.matrix, kTransposed ? term : column,
-                    kTransposed ? column : term);
+      FetchTile(arrival, Stage(stage) + kTallBytes + i * kSquareBytes, p_.matrix, kTransposed ? term : column,
+                kTransposed ? column : term);
     }
     term_ += kPanel;
     if (term_ >= p_.args.sides[side_].width) {

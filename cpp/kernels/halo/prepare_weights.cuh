@@ -1,0 +1,145 @@
+// Writes a kernel as PreparedWeights. A block has 16 channels, and each of its warps a square at a time.
+#pragma once
+
+#include "kernels/float32/scaling.cuh"
+
+namespace jcc {
+
+// A thread's part of a square. Value i is of channel i / 2 % 2, and of term i / 4 * 8 + i % 2.
+struct SquarePiece {
+  static constexpr int kValues = 8;
+  float values[kValues];
+
+  static __device__ int ChannelOf(int i) { return i / 2 % 2; }
+};
+
+template <typename T>
+__device__ __forceinline__ SquarePiece LoadSquare(const PatchSchedule& s, const T* kernel, int side) {
+  const int index = side / s.stacked;
+  int first = 0, step = 0;
+  while (s.steps[step].products_end * s.chunks <= index) first = s.steps[step++].products_end;
+  const int count = s.steps[step].products_end - first, in_step = index - first * s.chunks;
+  const PatchSchedule::Product product = s.products[first + in_step % count];
+  const int tap = s.TapOf(product, side % s.stacked), lane = threadIdx.x % 32;
+  const int first_term = in_step / count * s.window.channels + product.term + lane % 4 * 2;
+  SquarePiece piece;
+#pragma unroll
+  for (int i = 0; i < SquarePiece::kValues; ++i) {
+    const int read = first_term + i / 4 * 8 + i % 2;
+    const int written = blockIdx.x * kSquareSide + lane / 4 * 2 + SquarePiece::ChannelOf(i);
+    const bool is_real = read < s.ChannelsRead() && written < s.ChannelsWritten();
+    piece.values[i] = is_real ? static_cast<float>(kernel[s.WeightAt(tap, blockIdx.y, read, written)]) : 0;
+  }
+  return piece;
+}
+
+// Merges each thread's two values with all others of the same channels, in a fixed order.
+template <typename Merge>
+__device__ __forceinline__ void MergeChannels(float (&values)[2], Merge merge) {
+  constexpr int kWarps = PrepareWeightsParams::kThreads / 32;
+  __shared__ float of_warps[kWarps][kSquareSide];
+  auto over_quad = [&](float value) {
+    value = merge(value, __shfl_xor_sync(~0u, value, 1));
+    return merge(value, __shfl_xor_sync(~0u, value, 2));
+  };
+  const int channel = threadIdx.x % 32 / 4 * 2;
+  __syncthreads();
+#pragma unroll
+  for (int k = 0; k < 2; ++k) {
+    const float of_warp = over_quad(values[k]);
+    if (threadIdx.x % 4 == 0) of_warps[threadIdx.x / 32][channel + k] = of_warp;
+  }
+  __syncthreads();
+#pragma unroll
+  for (int k = 0; k < 2; ++k) {
+    float total = 0;
+#pragma unroll
+    for (int warp = 0; warp < kWarps; warp += 4)
+      total = merge(total, of_warps[warp + threadIdx.x % 4][channel + k]);
+    values[k] = over_quad(total);
+  }
+}
+
+// The scales of a thread's two channels of float32 weights, and what those do to the error of a sum.
+class WeightScales {
+ public:
+  __device__ void See(const SquarePiece& piece) {
+#pragma unroll
+    for (int i = 0; i < SquarePiece::kValues; ++i) {
+      float& largest = largest_[SquarePiece::ChannelOf(i)];
+      largest = fmaxf(largest, fabsf(piece.values[i]));
+    }
+  }
+
+  __device__ void Choose() {
+    MergeChannels(largest_, [](float a, float b) { return fmaxf(a, b); });
+#pragma unroll
+    for (int k = 0; k < 2; ++k) scales_[k] = ScaleFor(fmaxf(largest_[k], kLeastLargest));
+  }
+
+  // A faint weight does not become zero, so it still passes an infinity on.
+  __device__ void Apply(SquarePiece& piece) {
+#pragma unroll
+    for (int i = 0; i < SquarePiece::kValues; ++i) {
+      const int k = SquarePiece::ChannelOf(i);
+      const float weight = piece.values[i], size = fabsf(weight * scales_[k]);
+      const bool is_faint = weight != 0 && size < kLeastNormalHalf;
+      piece.values[i] = copysignf(is_faint ? fmaxf(size, kLeastHalf) : size, weight);
+      sizes_[k] += size;
+      faint_[k] += is_faint;
+    }
+  }
+
+  // At a floor, the worst that faint values can do is one rounding of TF32.
+  __device__ void Write(const PreparedWeights& prepared, int block) {
+    constexpr float kRounding = 0x1p-11f;
+    MergeChannels(sizes_, [](float a, float b) { return a + b; });
+    MergeChannels(faint_, [](float a, float b) { return a + b; });
+    if (threadIdx.x >= 32) return;
+    auto highest = [](float a, float b) {
+      return __uint_as_float(__reduce_max_sync(~0u, __float_as_uint(fmaxf(0, fmaxf(a, b)))));
+    };
+    Floors floors{highest(sizes_[0], sizes_[1]) * (kLeastHalf / 2 / kRounding),
+                  highest(faint_[0], faint_[1]) * (kLeastHalf * kLargestHalf / kRounding)};
+    if (highest(largest_[0], largest_[1]) > kMostLargest) floors.with_faint_weights = Infinity<float>();
+    if (threadIdx.x == 0) prepared.floors[block] = floors;
+    if (threadIdx.x % 4 < 2)
+      prepared.factors[block * kSquareSide + threadIdx.x / 4 * 2 + threadIdx.x % 4] =
+          Reciprocal(threadIdx.x % 4 ? scales_[1] : scales_[0]);
+  }
+
+ private:
+  // Beyond these, a sum times its factor could leave float32's range before the input's scale brings it back.
+  static constexpr float kLeastLargest = 0x1p-80f, kMostLargest = 0x1p90f;
+
+  float largest_[2] = {}, scales_[2], sizes_[2] = {}, faint_[2] = {};
+};
+
+// For a half type, the grid's third dimension shares the sides.
+template <typename Types>
+__global__ void __launch_bounds__(PrepareWeightsParams::kThreads)
+    PrepareWeightsKernel(const __grid_constant__ PrepareWeightsParams p) {
+  using Piece = Pack<typename Types::Operand, SquarePiece::kValues>;
+  constexpr int kWarps = PrepareWeightsParams::kThreads / 32;
+  const PatchSchedule& s = p.schedule;
+  auto for_each_piece = [&](auto use) {
+#pragma unroll 2
+    for (int side = blockIdx.z * kWarps + threadIdx.x / 32; side < s.Sides(); side += gridDim.z * kWarps)
+      use(side, LoadSquare(s, static_cast<const typename Types::Stored*>(p.kernel), side));
+  };
+  WeightScales scales;
+  if constexpr (kConverts<Types>) {
+    for_each_piece([&](int, const SquarePiece& piece) { scales.See(piece); });
+    scales.Choose();
+  }
+  const int block = blockIdx.y * gridDim.x + blockIdx.x;
+  Piece* pieces =
+      static_cast<Piece*>(p.prepared.squares) + int64_t{block} * s.Sides() * 32 + threadIdx.x % 32;
+  for_each_piece([&](int side, SquarePiece piece) {
+    if constexpr (kConverts<Types>) scales.Apply(piece);
+    pieces[side * 32] = Piece::Round(piece.values);
+  });
+  if constexpr (kConverts<Types>) scales.Write(p.prepared, block);
+}
+
+}  // namespace jcc
