@@ -21,6 +21,21 @@ pytest.register_assert_rewrite("support")
 
 def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="run the tests that need tens of GiB on a GPU")
+    parser.addoption("--simulate", metavar="GPU", help="run our kernels as on this earlier GPU, such as A100")
+
+
+def pytest_configure(config):
+    if name := config.getoption("--simulate"):
+        from support.simulation import simulate
+
+        simulate(name)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("ampere"):
+            item.add_marker("gpu")
 
 
 def pytest_runtest_setup(item):
@@ -28,6 +43,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs --huge")
     if (item.get_closest_marker("gpu") or item.get_closest_marker("huge")) and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("ampere") and float(jax.devices()[0].compute_capability) < 8:
+        pytest.skip("needs another GPU")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -53,12 +70,12 @@ def plan_for():
 
 @pytest.fixture
 def at_any_size(plan_for):
-    """Plans for a Hopper GPU on which every fusion pays: no cache, free launches and a slow cuDNN."""
+    """Plans for a GPU on which every fusion pays: no cache, free launches and a slow cuDNN."""
     from jax_cudnn_conv._backends import hardware
     from jax_cudnn_conv._base.gpus import NAMED
 
     here = hardware.gpu()
-    gpu = here if here and here.architecture == 90 else NAMED["H100"]
+    gpu = here if here and here.architecture >= 80 else NAMED["H100"]
     flops = gpu.flops._replace(half=1e6, tf32=1e30)
     plan_for(dataclasses.replace(gpu, l2_cache=0, launch_seconds=0, flops=flops))
 

@@ -16,6 +16,7 @@ from .graphs.regions import read_custom_functions
 from .graphs.repeats import find_repeats
 from .matching.hidden_layers import join_hidden_layers
 from .matching.leftovers import label_leftovers
+from .matching.measuring import measure_ahead
 from .matching.prologues import add_prologues
 from .matching.replacing import replace_chains
 from .matching.skips import hand_on_skips
@@ -31,6 +32,7 @@ _STEPS = (
     narrow,
     make_channels_last,
     replace_chains,
+    measure_ahead,
     add_prologues,
     hand_on_skips,
     join_hidden_layers,

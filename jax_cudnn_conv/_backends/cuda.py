@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, lax
 
 from .._base.errors import UnsupportedError
 from .._passes.activations import Activation
 from .._passes.base import Pass, accumulator_type
-from .._passes.conv import ROLES
+from .._passes.conv import ROLES, is_exact
 from .._passes.geometry import Geometry
 from .._passes.problem import Problem
 from . import hardware, native
@@ -43,6 +43,8 @@ def _settings(described: Any) -> dict[str, Any]:
         value = getattr(described, field.name)
         if isinstance(value, int | float):
             own[field.name] = value
+        elif isinstance(value, lax.Precision):
+            own["exact"] = is_exact(value)
         elif isinstance(value, Activation):
             own |= _settings_of_activation(field.name, value)
         elif isinstance(value, Geometry):

@@ -92,9 +92,10 @@ class KernelCall:
 
     @property
     def _settings(self) -> dict[str, Any]:
+        planned = {name: getattr(self.gpu, name) for name in ("sms", "architecture", "shared_memory")}
         return {
             name: value if isinstance(value, str) else np.array(value, np.float64, ndmin=1)
-            for name, value in (self.settings | {"sms": self.gpu.sms}).items()
+            for name, value in (self.settings | planned).items()
         }
 
     def described(self, addresses: Mapping[str, int]) -> tuple[Any, ...]:
@@ -107,9 +108,7 @@ class KernelCall:
     def check(self, limit: int) -> Needs:
         """Has the kernel check the call, as it will before each launch. This compiles nothing."""
         try:
-            workspace, cycles, launches = extension().check_call(
-                self.described({}), self.gpu.architecture, self.gpu.shared_memory, limit
-            )
+            workspace, cycles, launches = extension().check_call(self.described({}), limit)
         except ValueError as error:
             raise UnsupportedError(str(error)) from None
         return Needs(workspace, cycles, [(Kernel(text, name), shared) for text, name, shared in launches])

@@ -37,6 +37,11 @@ class Gpu:
     def is_at_hand(self) -> bool:
         return self.cudnn > 0
 
+    @property
+    def is_modelled_well(self) -> bool:
+        """Whether the cost model has been checked on such a GPU. On any other, more is left to timings."""
+        return self.architecture == 90
+
 
 # For one SM in one cycle, with float32 sums. An architecture that is not listed has those of the one before.
 _PEAK_FLOPS = {

@@ -32,6 +32,8 @@ class Prologue:
     activation: Activation
     # The chain returns what it loads as well, for a skip connection, whose gradient dgrad can then add.
     hands_on: bool = False
+    # A pass of its own applies it and the result is kept, so only the norm's sums are joined.
+    is_stored: bool = False
 
     is_applied = False  # What the convolution loads has not been through the activation.
 

@@ -10,7 +10,7 @@ from .._passes.activations import IDENTITY, Activation
 from .._passes.base import Axes, Pass, accumulator_type
 from .._passes.conv import ConvPass
 from .._passes.joined.prologue import PrologueFprop
-from .._passes.norm import NORM_ROWS, BackwardApply
+from .._passes.norm import NORM_ROWS, Apply, BackwardApply
 from .._primitive.primitive import run_pass
 from .._primitive.sharding import align_images
 from .._tuning import outlook
@@ -26,6 +26,7 @@ class Loaded(NamedTuple):
     moments: Array | None = None
     coefficients: Coefficients | None = None  # Of a norm that the convolution applies.
     of_gram: gram_layer.Kept | None = None
+    activated: Array | None = None  # What it loads instead of x, where it applies no prologue itself.
 
     @property
     def rows(self) -> Array | None:
@@ -93,18 +94,22 @@ def _load(prologue: LayerBefore, conv: ConvPass, operands: Operands) -> Loaded:
         activation = prologue.activation if prologue.is_applied else IDENTITY
         of_gram = operands.prologue._replace(inputs=[x])
         ((y, moments), _), kept = gram_layer.forward(prologue.conv, norm, activation, of_gram)
-        return Loaded(y, moments, of_gram=kept)
+        return Loaded(y, moments, of_gram=kept, activated=y if prologue.is_applied else None)
     moments = norm.moments_of(x, conv.options, measured=operands.measured)
-    return Loaded(x, moments, norm.linearised(x, moments, operands.prologue.norm)[0])
+    loaded = Loaded(x, moments, norm.linearised(x, moments, operands.prologue.norm)[0])
+    if not prologue.is_stored:
+        return loaded
+    apply = Apply(activation=prologue.activation, per_sample=norm.per_sample, options=conv.options)
+    return loaded._replace(activated=run_pass(apply, x, loaded.rows)[0])
 
 
 def forward(prologue: LayerBefore | None, conv: ConvPass, operands: Operands) -> tuple[list[Array], Loaded]:
     """Runs the convolution, with those of the operands that its epilogue has."""
     others = [operands.kernel, *(getattr(operands, name) for name in conv.epilogue.operands())]
-    loaded = _load(prologue, conv, operands) if prologue else Loaded(operands.x)
-    if prologue and not prologue.is_applied:
+    loaded = _load(prologue, conv, operands) if prologue else Loaded(operands.x, activated=operands.x)
+    if prologue and loaded.activated is None:
         return run_pass(make_pass(PrologueFprop, prologue, conv), loaded.x, *others, loaded.rows), loaded
-    return run_pass(conv, loaded.x, *others), loaded
+    return run_pass(conv, loaded.activated, *others), loaded
 
 
 def backward(
@@ -114,6 +119,7 @@ def backward(
     of_dgrad: Sequence[Array],
     dmoments: Array,
     activation_left: Activation = IDENTITY,
+    dskip: Array | None = None,
 ) -> dict[str, Any]:
     """The gradients of the chain's `inputs` and `prologue`, from dgrad's gradient and sums."""
     gradient, *sums = of_dgrad
@@ -126,9 +132,12 @@ def backward(
         return {"inputs": [gradient]}
     correction, dnorm = loaded.coefficients.backward(sums[0], dmoments)
     apply = BackwardApply(
-        activation=activation_left, per_sample=prologue.norm.per_sample, options=conv.options
+        activation=activation_left,
+        per_sample=prologue.norm.per_sample,
+        adds_skip=dskip is not None,
+        options=conv.options,
     )
     return {
-        "inputs": run_pass(apply, gradient, loaded.x, loaded.rows, correction),
+        "inputs": run_pass(apply, gradient, loaded.x, loaded.rows, correction, dskip),
         "prologue": Operands([], norm=dnorm),
     }

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,6 +33,11 @@ from .shards import Shard, inputs_with_halos, outputs_with_halos
 ROLES = {"fprop": "xwy", "dgrad": "ywx", "wgrad": "xyw"}
 _PASS_THAT_GIVES = {roles[2]: op for op, roles in ROLES.items()}
 _AXES = {"x": Axes.IMAGE, "w": Axes.SHARED, "y": Axes.IMAGE}
+
+
+def is_exact(precision: lax.Precision) -> bool:
+    """Whether float32 must be multiplied with all its digits, and not with TF32's."""
+    return precision == lax.Precision.HIGHEST or os.environ.get("NVIDIA_TF32_OVERRIDE", "").strip() == "0"
 
 
 def pad_spatial(data: Array, pairs: Sequence[tuple[int, int]]) -> Array:

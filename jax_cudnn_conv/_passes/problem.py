@@ -9,11 +9,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 
 from .._base.options import Options
 from .base import Pass, Result, accumulator_type
-from .conv import ROLES, ConvPass
+from .conv import ROLES, ConvPass, is_exact
 from .geometry import Geometry, Shape
 
 _CHANNELS_OF_A_TILE = 16
@@ -102,7 +101,7 @@ class Problem(SizedPass):
 
     @property
     def exact(self) -> bool:
-        return self.dtype.itemsize > 2 and self.pass_.precision == lax.Precision.HIGHEST
+        return self.dtype.itemsize > 2 and is_exact(self.pass_.precision)
 
     @property
     def aligned_channels(self) -> int:

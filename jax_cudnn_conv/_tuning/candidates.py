@@ -5,12 +5,14 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from .._backends.protocol import Runner
 from .._backends.table import BACKENDS
 from .._base.errors import UnsupportedError
 from . import cost
 from .plan import Plan
 
 _LEAST_SECONDS = 1e-5  # A shorter pass is mostly its launch.
+CLOSE_TO_OWN_BEST = 1.2  # A kernel of ours competes if it should take at most so many times the best one.
 
 
 class Heat(NamedTuple):
@@ -48,7 +50,16 @@ class Candidates:
         """The first of these that builds is the untimed choice."""
         for name, backend in BACKENDS.items():
             if backend.route != "xla" and self.forced in (None, backend.route):
-                yield from self.configured(Plan(name))
+                yield from self._by_model(self.configured(Plan(name)))
+
+    def _by_model(self, plans: list[Plan]) -> list[Plan]:
+        """Our kernels that have a model of their time follow the others, and only if near the fastest."""
+        if len(plans) < 2 or plans[0].backend != "cuda":
+            return plans
+        seconds = cost.modelled_kernels(self.problem)
+        bar = CLOSE_TO_OWN_BEST * min(seconds.values(), default=0)
+        timed = [(seconds.get(plan.configuration, 0), plan) for plan in plans]
+        return [plan for time, plan in sorted(timed, key=lambda pair: pair[0]) if time <= bar]
 
     def allows(self, plan: Plan) -> bool:
         """Whether a plan from the cache is still safe, and not ruled out by an erratum."""
@@ -60,6 +71,10 @@ class Candidates:
             return []
         plans = list(self.by_rule())
         return [Stage(0, functools.partial(self.one_by_one, plans))] if len(plans) > 1 else []
+
+    def fallback(self) -> Runner:
+        """What `Plan("xla")` runs."""
+        return self.problem.pass_.twin
 
     def budget(self) -> float:
         """Seconds for one stage."""

@@ -13,15 +13,16 @@ import jax
 from .._backends import hardware
 from .._base.errors import UnsupportedError, logger
 from .._base.gpus import Gpu
-from .._passes.conv import ROLES
+from .._passes.conv import ConvPass
+from .._passes.joined.base import JoinedPass
 from .._passes.problem import SizedPass
 from . import cache, job, trials, turns
 from .candidates import Candidates, Heat, Stage
 from .conv_candidates import ConvCandidates
+from .joined_candidates import JoinedCandidates
 from .plan import Plan
 from .search import EXACT_TOLERANCE, TOLERANCE, Progress, Search, Timed
 
-_CANDIDATES: dict[str, type[Candidates]] = dict.fromkeys(ROLES, ConvCandidates)
 _FIRST_OF_EACH_HEAT = 10
 _SECONDS_TO_TRUST_A_DISTURBED_TIMING = 600  # So that processes which tune side by side can share their work.
 
@@ -83,8 +84,8 @@ def _search(candidates: Candidates, stages: list[Stage], former: Plan | None) ->
     problem = candidates.problem
     search = Search(
         str(problem),
-        functools.partial(trials.alone, problem, candidates.built),
-        functools.partial(trials.whole, problem),
+        functools.partial(trials.alone, problem, candidates.fallback(), candidates.built),
+        functools.partial(trials.whole, problem, candidates.fallback()),
         candidates.overhead,
         tolerance=EXACT_TOLERANCE if problem.exact else TOLERANCE,
     )
@@ -158,7 +159,9 @@ def _with_the_job(candidates: Candidates, stages: list[Stage], gpu: Gpu) -> tupl
 
 
 def candidates_of(problem: SizedPass) -> Candidates:
-    return _CANDIDATES.get(problem.pass_.name, Candidates)(problem, lambda simpler: choose(simpler).plan)
+    kinds = {ConvPass: ConvCandidates, JoinedPass: JoinedCandidates}
+    kind = next((kinds[base] for base in kinds if isinstance(problem.pass_, base)), Candidates)
+    return kind(problem, lambda simpler: choose(simpler).plan)
 
 
 @functools.lru_cache(maxsize=4096)

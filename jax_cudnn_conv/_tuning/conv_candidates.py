@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 
 from .._backends.cudnn.matmul import is_product
 from .._passes.base import is_half
-from .._passes.conv import ROLES
 from .._passes.geometry import FULL_TILE
 from .._passes.problem import Problem
 from .._rewrites.channels import RepeatChannels
@@ -15,7 +14,7 @@ from .._rewrites.space import AsFprop
 from .._rewrites.table import Form
 from .._rewrites.unfold import Unfold
 from . import cost, forms
-from .candidates import Candidates, Heat, Stage
+from .candidates import CLOSE_TO_OWN_BEST, Candidates, Heat, Stage
 from .plan import Plan
 
 _WORTH_A_REWRITE = 2  # Untimed, a rewrite must promise this factor.
@@ -33,9 +32,9 @@ _FAVOURITES = 3  # Of cuDNN's heuristic.
 # A winner that takes so many times its estimate is a reason to look further, each time at a greater cost.
 _DOUBTFUL, _BAD, _CLIFF = 1.5, 3, 8
 _NOISE_SECONDS = 1e-5
-_OWN_FORMS, _WORTH_TIMING_OWN = 2, 2.5  # The second is a multiple of cuDNN's expected time.
-_MOST_OWN_CHANNELS = 128  # On the narrower side. Twice that with dilation, which cuDNN is poor at.
-_LEAST_PIXELS_FOR_OWN_MOMENTS = 2048  # For each sample, since its blocks load the kernel anew.
+_OWN_PLANS = 2
+_WORTH_TIMING_OWN, _CLOSE_CALL = 2.5, 1.35  # Times cuDNN's expected time.
+_MOST_NARROW_CHANNELS = 128  # On the narrower side. In half types cuDNN is at its best with more.
 _LEAST_BANDED_LAUNCHES = 11  # A depthwise pass that takes less time than these cannot pay for the form.
 _DEAR_BYTES = 5.4e8  # Losing the time to move so many in every step is a reason too, however long the pass.
 
@@ -76,44 +75,41 @@ class ConvCandidates(Candidates):
         return self.configured(Plan("cuda")) or self.configured(self._bare("cuda", ()))
 
     @functools.cached_property
-    def _modelled_forms(self) -> list[tuple[float, Form]]:
-        """For our modelled kernels, each with its time as a multiple of cuDNN's, the fastest first."""
+    def _modelled(self) -> list[tuple[float, Plan]]:
+        """Our modelled kernels' best plans in order, each with its time as a multiple of cuDNN's."""
         problem = self.problem
-        ins, outs = problem.group_channels
-        is_depthwise = ins == 1 < problem.geometry.groups
-        most = _MOST_OWN_CHANNELS * min(2, max(problem.geometry.dilation))
-        if self.forced or is_depthwise or not is_half(problem.dtype) or min(ins, outs) > most:
+        if self.forced == "cudnn" or problem.group_channels[0] == 1 < problem.geometry.groups:
             return []
         best = self._untimed_order[0] if self.ranked else ()
-        timed = [
-            (cost.own_over_cudnn(problem, form, best), form)
-            for form in forms.for_own_kernels(problem, self.ranked)
+        expected = sorted(
+            (
+                (ratio, form, configuration)
+                for form in forms.for_own_kernels(problem, self.ranked)
+                for configuration, ratio in cost.own_over_cudnn(problem, form, best).items()
+            ),
+            key=lambda entry: entry[0],
+        )
+        return [
+            (ratio, plan)
+            for ratio, form, configuration in expected[:_OWN_PLANS]
+            if ratio < CLOSE_TO_OWN_BEST * expected[0][0]
+            for plan in self._own_plans(form)
+            if plan.configuration == configuration
         ]
-        return sorted(timed, key=lambda pair: pair[0])[:_OWN_FORMS]
 
     def _modelled_plans(self, most_over_cudnn: float = 1) -> list[Plan]:
-        return [
-            plan
-            for ratio, form in self._modelled_forms
-            if ratio < most_over_cudnn
-            for plan in self._own_plans(form)
-            if self._is_modelled(plan)
-        ]
+        return [plan for ratio, plan in self._modelled if ratio < most_over_cudnn]
 
     def _is_modelled(self, plan: Plan) -> bool:
         return plan.configuration in cost.modelled_kernels(plan.problems(self.problem)[-1])
 
     def _own_plans(self, form: Form) -> list[Plan]:
-        """With the epilogue if the kernel has it. A form takes along only fprop's, and no moments."""
-        problem, epilogue = self.problem, self.problem.pass_.epilogue
-        pixels = problem.pixels(ROLES[problem.op][2]) // problem.batch if epilogue.per_sample else math.inf
-        may_fuse = (
-            not (form and (epilogue.moments or problem.op != "fprop"))
-            and pixels >= _LEAST_PIXELS_FOR_OWN_MOMENTS
-        )
-        return (self.configured(Plan("cuda", form)) if may_fuse else []) or self.configured(
-            self._bare("cuda", form)
-        )
+        """With the epilogue where a kernel has it. A form takes along only fprop's, and no moments."""
+        may_fuse = not (form and (self.problem.pass_.epilogue.moments or self.problem.op != "fprop"))
+        fused = self.configured(Plan("cuda", form)) if may_fuse else []
+        taken = {plan.configuration for plan in fused}
+        bare = self.configured(self._bare("cuda", form))
+        return fused + [plan for plan in bare if plan.configuration not in taken]
 
     def _product_kernels(self) -> list[Plan]:
         """Ours for a 1x1 fprop. They beat cuDNN only on some problems, so they must win a timing."""
@@ -128,15 +124,18 @@ class ConvCandidates(Candidates):
         """Moments cost cuDNN's epilogue about as much as our own pass."""
         if not self.problem.pass_.epilogue.moments or (self.exhaustive and self.may_time):
             return False
-        return not (
-            self.forced == "cuda"
-            or self.depthwise_kernels()
-            or any(plan.fused for plan in self._modelled_plans()[:1])
-        )
+        likely = self._modelled_plans(_CLOSE_CALL if self.may_time else 1)[:1]
+        return not (self.forced == "cuda" or self.depthwise_kernels() or any(plan.fused for plan in likely))
+
+    def _stages_with_moments(self) -> list[Stage]:
+        """Our kernel competes with the plan without an epilogue, unless the model leaves no doubt."""
+        if not self._modelled or (self.gpu.is_modelled_well and self._modelled_plans(1 / _CLOSE_CALL)):
+            return []
+        return [Stage(0, lambda: self.one_by_one([*self._modelled_plans(_CLOSE_CALL), self._unfused()]))]
 
     def by_rule(self) -> Iterator[Plan]:
         yield from self.depthwise_kernels()
-        yield from self._modelled_plans()
+        yield from self._modelled_plans(math.inf if self.forced == "cuda" else 1)
         if self.forced == "cuda":
             for form in dict.fromkeys([(), *forms.for_own_kernels(self.problem, self.ranked)]):
                 yield from self._own_plans(form)
@@ -180,9 +179,9 @@ class ConvCandidates(Candidates):
     def _heuristic_misses(self, estimates: dict[Form, float]) -> bool:
         """Elsewhere the rules' first choice is within a few per cent of the best."""
         problem = self.problem
-        seconds, epilogue = min(estimates.values()), problem.pass_.epilogue
+        seconds = min(estimates.values())
         narrow = min(problem.group_channels) < FULL_TILE
-        if epilogue.moments or problem.pass_.wide:
+        if problem.pass_.wide:
             return False
         if forms.kernel_outweighs(problem, min(problem.group_channels)):
             return True
@@ -211,6 +210,8 @@ class ConvCandidates(Candidates):
         estimates = {form: cost.estimate(self.problem, form) for form in self.ranked}
         if min(estimates.values(), default=math.inf) >= _MOST_SECONDS:
             return []
+        if self.problem.pass_.epilogue.moments and not self.exhaustive:
+            return self._stages_with_moments()
         if not (self.exhaustive or self._heuristic_misses(estimates)):
             return []
         if self.problem.pass_.epilogue:  # It competes with the plan without one, which has had all stages.
@@ -331,7 +332,13 @@ class ConvCandidates(Candidates):
         if self._fits(taps) and forms.kernel_outweighs(problem, problem.channels_out):
             heats.insert(1, self._heat(taps, self.precompiled))
         likely = self._modelled_plans()
-        others = [plan for plan in self._modelled_plans(_WORTH_TIMING_OWN) if plan not in likely]
+        most = _MOST_NARROW_CHANNELS * min(2, max(problem.geometry.dilation))
+        suits_cudnn = is_half(problem.dtype) and min(problem.group_channels) > most and not self.exhaustive
+        others = [
+            plan
+            for plan in self._modelled_plans(1 if suits_cudnn else _WORTH_TIMING_OWN)
+            if plan not in likely
+        ]
         others += self._product_kernels() + ([] if self.forced else self.configured(Plan("xla_sums")))
         heats = self._depthwise_heats() + self.one_by_one(likely) + heats + self.one_by_one(others)
         return heats + (self._xla() if self.exhaustive else [])

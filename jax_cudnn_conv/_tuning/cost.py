@@ -7,6 +7,7 @@ import math
 
 from .._backends import cuda, hardware
 from .._base.gpus import Gpu
+from .._passes.base import is_half
 from .._passes.conv import ROLES
 from .._passes.geometry import FULL_TILE
 from .._passes.problem import Problem, SizedPass
@@ -87,7 +88,11 @@ def _cudnn_over_estimate(problem: Problem) -> float:
         return 1
     if problem.op == "wgrad" and max(problem.geometry.dilation) > 1:  # Its favourites may be ten times off.
         return 2
-    return 1.35 if math.prod(problem.group_channels) <= FULL_TILE**2 else 0.8
+    if math.prod(problem.group_channels) <= FULL_TILE**2:
+        return 1.35
+    if is_half(problem.dtype):
+        return 0.8
+    return 1.25 if problem.op == "wgrad" else 0.55  # wgmma cannot transpose TF32 operands.
 
 
 def on_cudnn(problem: Problem, form: Form) -> float:
@@ -107,15 +112,18 @@ def modelled_kernels(problem: SizedPass) -> dict[str, float]:
     }
 
 
-def own_over_cudnn(problem: Problem, form: Form, cudnn_form: Form = (), spared_images: int = 0) -> float:
-    """The time of our best modelled kernel as a multiple of cuDNN's, or infinity if there is none.
+def own_over_cudnn(
+    problem: Problem, form: Form = (), cudnn_form: Form = (), spared_images: float = 0
+) -> dict[str, float]:
+    """The time of each modelled kernel of ours, as a multiple of cuDNN's.
 
     With cuDNN, other passes would move `spared_images` more arrays of the input's size.
     """
-    plan, epilogue = Plan("cuda", form, fused=False), problem.pass_.epilogue
-    seconds = min(modelled_kernels(plan.problems(problem)[-1]).values(), default=math.inf)
-    moved = spared_images * problem.bytes("x")
+    epilogue, moved = problem.pass_.epilogue, spared_images * problem.bytes("x")
     if epilogue.moments or (epilogue and problem.geometry.taps > 1):  # They cost cuDNN about one more pass.
         moved += output_bytes(problem)
     rival = on_cudnn(problem, cudnn_form) + moved / gpu_of(problem).bandwidth
-    return (seconds + _copying(problem, plan)) / rival
+    # Moments for each sample give each its own blocks.
+    plan = Plan("cuda", form, fused=epilogue.per_sample and not form)
+    seconds = modelled_kernels(plan.problems(problem)[-1])
+    return {name: (time + _copying(problem, plan)) / rival for name, time in seconds.items()}

@@ -57,6 +57,10 @@ def _is_large_dense_window(problem: Problem, x: Any) -> bool:
     return is_dense_window and problem.size("y") > 0 and outgrows_cache(problem.options, x)
 
 
+def _own_over_cudnn(problem: Problem, spared_images: float = 0) -> float:
+    return min(cost.own_over_cudnn(problem, spared_images=spared_images).values(), default=math.inf)
+
+
 def favours_own_kernels(conv: ConvPass, x: Any, kernel: Any, spared_images: int = 0) -> bool:
     """Whether our kernels are expected to beat cuDNN over the three passes of this fprop.
 
@@ -66,7 +70,14 @@ def favours_own_kernels(conv: ConvPass, x: Any, kernel: Any, spared_images: int 
     if not _is_large_dense_window(problem, x):
         return False
     passes = [dataclasses.replace(problem, pass_=conv.bare(op)) for op in ROLES]
-    return sum(cost.own_over_cudnn(one, (), spared_images=spared_images) for one in passes) < len(passes)
+    return sum(_own_over_cudnn(one, spared_images) for one in passes) < len(passes)
+
+
+def favours_own_pass(conv: ConvPass, op: str, x: Any, kernel: Any, spared_images: float) -> bool:
+    """The same for one of the three."""
+    problem = Problem.of(conv, x, kernel)
+    one = dataclasses.replace(problem, pass_=conv.bare(op))
+    return _is_large_dense_window(problem, x) and _own_over_cudnn(one, spared_images) < 1
 
 
 def favours_adding_in_dgrad(conv: ConvPass, x: Any, kernel: Any) -> bool:
@@ -74,4 +85,4 @@ def favours_adding_in_dgrad(conv: ConvPass, x: Any, kernel: Any) -> bool:
     problem = Problem.of(conv, x, kernel)
     if not _is_large_dense_window(problem, x):
         return False
-    return cost.own_over_cudnn(dataclasses.replace(problem, pass_=conv.adding_dgrad), ()) < 1
+    return _own_over_cudnn(dataclasses.replace(problem, pass_=conv.adding_dgrad)) < 1

@@ -145,7 +145,9 @@ def _between_clocks(problem: SizedPass, plan: Plan, run: Runner) -> list[Trial]:
         return []
 
 
-def _heat(problem: SizedPass, plans: Sequence[Plan]) -> list[Trial]:
+def _heat(problem: SizedPass, fallback: Runner, plans: Sequence[Plan]) -> list[Trial]:
+    if plans[0] == Plan("xla"):
+        return whole(problem, fallback, plans)
     inner, backend = plans[0].problems(problem)[-1], BACKENDS[plans[0].backend]
     call = plans[0].inner(problem)
     workspace = max(plan.workspace for plan in plans)
@@ -165,21 +167,21 @@ def _heat(problem: SizedPass, plans: Sequence[Plan]) -> list[Trial]:
     return [_GpuTrial(plan, functools.partial(run, name)) for plan, name in zip(plans, on_gpu)]
 
 
-def alone(problem: SizedPass, build: Build, plans: Sequence[Plan]) -> list[Trial]:
+def alone(problem: SizedPass, fallback: Runner, build: Build, plans: Sequence[Plan]) -> list[Trial]:
     """The back ends' calls without rewrites or separate epilogues, so XLA has no kernel to compile."""
     heats: dict[Plan, list[Plan]] = {}
     with hardware.threads(_THREADS) as pool:
         for plan in filter(None, pool.map(build, plans)):
             heats.setdefault(plan.heat, []).append(plan)
-        return list(itertools.chain(*pool.map(functools.partial(_heat, problem), heats.values())))
+        return list(itertools.chain(*pool.map(functools.partial(_heat, problem, fallback), heats.values())))
 
 
-def whole(problem: SizedPass, plans: Sequence[Plan]) -> list[Trial]:
+def whole(problem: SizedPass, fallback: Runner, plans: Sequence[Plan]) -> list[Trial]:
     """Plans that are already built, with their rewrites and epilogues."""
 
     def prepare(plan: Plan) -> list[Trial]:
         _check_memory(problem, plan.workspace + plan.copied_bytes(problem))
-        return _between_clocks(problem, plan, plan.runner(problem))
+        return _between_clocks(problem, plan, fallback if plan == Plan("xla") else plan.runner(problem))
 
     with hardware.threads(_THREADS) as pool:
         return list(itertools.chain(*pool.map(prepare, plans)))

@@ -46,7 +46,7 @@ def sample(gpu):
     """Of each kernel, with each prologue and epilogue, the launch that takes the most shared memory."""
     families = {}
     for kernel, shared in sorted(launches(gpu), key=lambda launch: launch[1]):
-        family = re.findall(r"\w+Kernel|\w+Row\b|WindowPrologue|With\w+|Through\w+", kernel.name)
+        family = re.findall(r"\w+Kernel|\w+Row\b|Float32\w+|WindowPrologue|With\w+|Through\w+", kernel.name)
         families[tuple(family)] = kernel, shared
     return list(families.values())
 
@@ -77,7 +77,7 @@ def test_the_sample_has_every_kernel():
         ("norm/forward.cuh", "NormStatisticsKernel<int, 4>"),
         ("norm/forward.cuh", "NormApplyKernel<float, 4, Swish<float>>"),
         ("product/forward.cuh", "ProductKernel<float, 1, Identity<float>>"),
-        ("halo/filter_on_hopper.cuh", "HaloFilterKernel<Roles<float, Half, float>, 32, NoPrologue>"),
+        ("halo/filter_loop.cuh", "HaloFilterKernel<HalfSupply<float, NoPrologue>, 32>"),
     ],
 )
 def test_an_unknown_type_or_operation_does_not_compile(header, name):

@@ -10,9 +10,9 @@ import pytest
 from support import reference
 from support.machine import Machine
 from support.planning import make_problem
+from support.routes import all_passes, prefer_kernel
 
 import jax_cudnn_conv as jcc
-from jax_cudnn_conv._backends import hardware
 from jax_cudnn_conv._passes.activations import Activation
 from jax_cudnn_conv._passes.conv import Epilogue
 from jax_cudnn_conv._tuning import choice
@@ -39,8 +39,9 @@ def untimed(machine, op, **changes):
         ({"dtype": "float16"}, True),
         ({"size": (32, 32, 32), "batch": 8}, True),
         ({"size": (8192,), "kernel": 11, "dilation": 5}, True),
-        ({"channels": (256, 256)}, False),
-        ({"dtype": "float32"}, False),
+        ({"dtype": "float32"}, True),
+        ({"dtype": "float32", "precision": "highest"}, False),
+        ({"dtype": "float64"}, False),
         ({"implementation": "cudnn"}, False),
     ],
 )
@@ -48,9 +49,17 @@ def test_the_rules_pick_them_for_few_channels(machine, op, changes, is_ours):
     assert (untimed(machine, op, **changes).configuration == "halo") == is_ours
 
 
-def test_other_gpus_get_cudnn(machine):
-    machine.gpu = dataclasses.replace(machine.gpu, architecture=80)
-    assert untimed(machine, "fprop").backend == "cudnn"
+@pytest.mark.parametrize("op", ["fprop", "dgrad"])
+@pytest.mark.parametrize("size", [(64, 64), (14, 14), (9, 9)])
+def test_wide_float32_layers_stream_their_weights(machine, op, size):
+    plan = untimed(machine, op, size=size, channels=(256, 256), dtype="float32", batch=1024)
+    assert plan.configuration == "wide"
+
+
+@pytest.mark.parametrize(("architecture", "backend"), [(75, "cudnn"), (80, "cuda")])
+def test_they_need_sm80(machine, architecture, backend):
+    machine.gpu = dataclasses.replace(machine.gpu, architecture=architecture)
+    assert untimed(machine, "fprop", dtype="float16", channels=(16, 16)).backend == backend
 
 
 @pytest.mark.parametrize(
@@ -72,15 +81,15 @@ def test_depthwise_moments_for_each_sample_are_a_pass_of_their_own(machine):
     assert (plan.backend, plan.fused) == ("cuda", False)
 
 
-def test_a_kernel_beyond_shared_memory_is_refused_with_the_cause(machine):
+def test_a_window_beyond_their_tables_is_refused_with_the_cause(machine):
     with pytest.raises(jcc.UnsupportedError, match="shared memory"):
-        untimed(machine, "fprop", kernel=9, channels=(512, 512), implementation="cuda")
+        untimed(machine, "fprop", kernel=31, channels=(512, 512), implementation="cuda")
 
 
 def random_problem(rng):
     """With stems, heads and small groups, which reach the kernels through rewrites."""
     rank, groups = rng.integers(1, 4), rng.choice([1, 1, 1, 2, 8]).item()
-    choices = [3, 4, 8, 16, 24, 32, 48, 64, 128 // rank] if groups == 1 else [4, 16, 32]
+    choices = [3, 4, 8, 16, 24, 32, 48, 64, 128 // rank, 200] if groups == 1 else [4, 16, 32]
     ins, outs = rng.choice(choices, 2).tolist()
     window = rng.integers(1, [12, 6, 4][rank - 1], rank)
     dilation = rng.choice([1, 1, 1, 2, 5], rank)
@@ -92,16 +101,15 @@ def random_problem(rng):
         "groups": groups,
     }
     size = extent + rng.integers(0, [300, 20, 5][rank - 1], rank)
-    dtype = jnp.bfloat16 if rng.integers(3) else jnp.float16
+    dtype = [jnp.bfloat16, jnp.float16, jnp.float32, jnp.float32][rng.integers(4)]
     x = reference.normal(rng, (rng.integers(1, 4), *size, groups * ins), dtype)
     return x, reference.normal(rng, (*window, ins, groups * outs), dtype, deviation=0.1), geometry
 
 
-@pytest.mark.gpu
+@pytest.mark.ampere
 @pytest.mark.parametrize("seed", range(34))
-def test_random_problems(seed):
-    if hardware.gpu().architecture != 90:
-        pytest.skip("needs another GPU")
+def test_random_problems(seed, monkeypatch):
+    prefer_kernel(["halo", "wide"][seed % 2], monkeypatch)
     rng = np.random.default_rng(seed)
     for _ in range(PROBLEMS_PER_SEED):
         x, kernel, geometry = random_problem(rng)
@@ -114,15 +122,7 @@ def test_random_problems(seed):
         )
         run = jax.jit(all_passes(geometry))
         for got, again, want in zip(run(x, kernel, dy), run(x, kernel, dy), expected, strict=True):
-            reference.assert_close(got, want, name=f"{x.shape} {kernel.shape} {geometry}")
+            reference.assert_close(
+                got, want, tf32=x.dtype == np.float32, name=f"{x.shape} {kernel.shape} {geometry}"
+            )
             np.testing.assert_array_equal(got, again)
-
-
-def all_passes(geometry):
-    def run(x, kernel, dy):
-        y, pullback = jax.vjp(
-            lambda *operands: jcc.conv(*operands, **geometry, implementation="cuda"), x, kernel
-        )
-        return y, *pullback(dy)
-
-    return run

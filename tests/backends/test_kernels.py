@@ -122,9 +122,7 @@ def test_every_cudnn_graph_has_a_handler_and_the_size_of_its_arrays(monkeypatch)
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda e: f"{e.pass_.name}-{e.types[0].dtype}")
 def test_a_kernel_gives_its_twins_results(example, x64):
     pass_, types = example
-    needs = dict.fromkeys(["dense", "prologue", "summing"], range(90, 91)) | {"gram": range(80, 1000)}
-    family = cuda.kernel_call(pass_, types, "").kernel.partition("_")[0]
-    if hardware.gpu().architecture not in needs.get(family, range(1000)):
+    if hardware.gpu().architecture < 80 and not cuda.offers(pass_, types):
         pytest.skip("needs another GPU")
     with jax.default_device(jax.devices("cpu")[0]):
         expected = jax.device_get(jax.jit(pass_.cpu_twin)(*example.operands()))

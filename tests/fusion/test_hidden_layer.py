@@ -23,7 +23,6 @@ from support.programs import lax_conv as conv
 from support.widening import in_half
 
 import jax_cudnn_conv as jcc
-from jax_cudnn_conv._backends import hardware
 
 ARGS = random(4, 8, 4, 8), random(8, 24) / 3, random(24) / 2
 
@@ -129,8 +128,9 @@ def large_arguments(dtype=jnp.bfloat16, width=328):
     ("gpu", "changes", "joined"),
     [
         ("H100", {}, True),
-        ("A100", {}, False),
-        ("H100", {"dtype": jnp.float16}, False),
+        ("A100", {}, True),
+        ("T4", {}, False),
+        ("H100", {"dtype": jnp.float32}, True),
         ("H100", {"width": 330}, False),
     ],
 )
@@ -140,10 +140,8 @@ def test_it_needs_our_kernel(gpu, changes, joined, plan_for):
     assert ("SummingDgrad" in str(jaxpr)) == joined
 
 
-@pytest.mark.gpu
+@pytest.mark.ampere
 def test_the_kernel_is_as_accurate_as_the_plain_model():
-    if hardware.gpu().architecture != 90:
-        pytest.skip("needs another GPU")
     args = large_arguments()
     assert "summing_dgrad" in call_names(jax.jit(gradient(jcc.fuse(block))).lower(*args).as_text())
     assert_as_accurate_fused(block, *args)

@@ -20,7 +20,6 @@ from support.programs import assert_trees_close, no_tf32, on_cpu, random  # noqa
 from support.programs import lax_conv as conv
 
 import jax_cudnn_conv as jcc
-from jax_cudnn_conv._backends import hardware
 
 ARGS = random(4, 8, 4, 8), random(3, 3, 8, 32) / 3, 1 + random(32) / 4
 
@@ -139,19 +138,23 @@ def large_arguments():
 
 
 @pytest.mark.parametrize(
-    ("gpu", "f", "joined"), [("H100", bottlenecks, True), ("A100", bottlenecks, False), ("A100", gated, True)]
+    ("gpu", "f", "joined"),
+    [
+        ("H100", bottlenecks, True),
+        ("A100", bottlenecks, True),
+        ("T4", bottlenecks, False),
+        ("A100", gated, True),
+    ],
 )
-def test_only_the_1x1_kernel_needs_hopper(gpu, f, joined, plan_for):
+def test_the_1x1_kernel_needs_sm80(gpu, f, joined, plan_for):
     plan_for(gpu)
     jaxpr = jax.make_jaxpr(gradient(jcc.fuse(f)))(*large_arguments())
     assert ("SummingDgrad" in str(jaxpr) or "PrologueFprop" in str(jaxpr)) == joined
 
 
-@pytest.mark.gpu
+@pytest.mark.ampere
 @pytest.mark.parametrize("f", FUSED)
 def test_the_kernels_are_as_accurate_as_the_plain_model(f):
-    if hardware.gpu().architecture != 90:
-        pytest.skip("needs another GPU")
     args = large_arguments()
     assert any(links.count("batch norm") == 2 for links in chains(jcc.fuse(f), *args))
     assert_as_accurate_fused(f, *args)

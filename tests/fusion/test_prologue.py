@@ -28,7 +28,6 @@ from support.programs import lax_conv as conv
 from support.widening import in_half
 
 import jax_cudnn_conv as jcc
-from jax_cudnn_conv._backends import hardware
 from jax_cudnn_conv._tuning import choice
 
 ARGS = X, KERNEL, VECTOR
@@ -77,6 +76,19 @@ def partly_strided(x, w, v):
     return conv(activated, w), conv(activated, w, strides=2)
 
 
+def strided(x, w, v):
+    """Its prologue is stored."""
+    return conv(silu(standardise(conv(x, w))), w, strides=2) + v
+
+
+def normalised_blocks(x, w, v):
+    """Each convolution takes the next norm's moments, and each norm adds a skip's gradient."""
+    x = conv(x, w) + v
+    for _ in range(2):
+        x = x + (conv(silu(in_groups(x)), w) + v)
+    return x
+
+
 NETWORKS = {
     "normalised": (normalised, ["conv", "group norm, silu, conv, batch norm, relu"]),
     "preactivated": (preactivated, ["relu, conv, bias", "leaky_relu, conv, bias, residual"]),
@@ -103,6 +115,11 @@ NETWORKS = {
     "a learned slope": (
         lambda x, w, v: conv((lambda y: jnp.where(y > 0, y, v * y))(in_groups(x)), w),
         ["group norm, own activation, conv"],
+    ),
+    "a norm before a stride": (strided, ["conv", "batch norm, silu, conv, bias"]),
+    "norms with skips around them": (
+        normalised_blocks,
+        ["conv, bias", *2 * ["group norm, silu, conv, bias, residual"]],
     ),
     "the moments make the kernel": (modulated, ["conv, batch norm, relu"]),
     "used twice": (used_twice, ["conv, batch norm, relu"]),
@@ -142,7 +159,7 @@ def test_random_stacks(seed, at_any_size):
     assert_same_widened(f, ARGS)
 
 
-@pytest.mark.parametrize("f", [normalised, preactivated])
+@pytest.mark.parametrize("f", [normalised, preactivated, strided, normalised_blocks])
 @pytest.mark.parametrize("name", AROUND)
 def test_transformations(name, f, at_any_size):
     assert_same_widened(f, ARGS, AROUND[name])
@@ -179,8 +196,8 @@ def large_arguments(dtype):
     return [v.astype(dtype) for v in (random(32, 93, 100, 32), random(3, 3, 32, 32) / 17, 1 + random(32) / 4)]
 
 
-@pytest.mark.parametrize(("gpu", "fused"), [("H100", True), ("A100", False), ("B200", False)])
-def test_only_hopper_gets_prologues(gpu, fused, plan_for):
+@pytest.mark.parametrize(("gpu", "fused"), [("H100", True), ("T4", False)])
+def test_prologues_need_our_kernels(gpu, fused, plan_for):
     plan_for(gpu)
     jaxpr = jax.make_jaxpr(jcc.fuse(preactivated))(*large_arguments(jnp.bfloat16))
     assert ("Prologue" in str(jaxpr)) == fused
@@ -193,12 +210,10 @@ def test_a_preactivated_block_is_six_kernels(plan_for):
     assert call_names(text) == sorted(2 * ["prologue_fprop", "prologue_dgrad", "prologue_wgrad"])
 
 
-@pytest.mark.gpu
+@pytest.mark.ampere
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("f", [normalised, preactivated])
 def test_the_kernels_are_as_accurate_as_the_plain_model(f, dtype):
-    if hardware.gpu().architecture != 90:
-        pytest.skip("needs another GPU")
     network, args = as_flax_computes(f), large_arguments(dtype)
     assert any(not links.startswith("conv") for links in chains(jcc.fuse(network), *args))
     assert_as_accurate_fused(network, *args)

@@ -77,7 +77,7 @@ def test_a_convolution_before_the_norm_adds_it(at_any_size):
     assert_same_widened(u_net, ARGS)
 
 
-@pytest.mark.parametrize(("gpu", "channels", "count"), [("H100", 32, 1), ("A100", 32, 0), ("H100", 512, 0)])
+@pytest.mark.parametrize(("gpu", "channels", "count"), [("H100", 32, 1), ("T4", 32, 0), ("H100", 512, 0)])
 def test_only_our_own_dgrad_adds_it(gpu, channels, count, plan_for):
     plan_for(gpu)
     shapes = (32, 96, 96, channels), (3, 3, channels, channels), (channels,)

@@ -57,8 +57,8 @@ class Machine:
         monkeypatch.setattr(engines, "build", self._build)
         monkeypatch.setattr(engines, "build_ahead", lambda *_: None)
         monkeypatch.setattr(engines, "forget", lambda _, engine: self.forgotten.add(engine))
-        monkeypatch.setattr(trials, "alone", lambda _, build, plans: self._trials(map(build, plans)))
-        monkeypatch.setattr(trials, "whole", lambda _, plans: self._trials(plans))
+        monkeypatch.setattr(trials, "alone", lambda _, __, build, plans: self._trials(map(build, plans)))
+        monkeypatch.setattr(trials, "whole", lambda _, __, plans: self._trials(plans))
 
     def _offered(self, graph):
         lines = graph.text.splitlines()

@@ -158,8 +158,8 @@ def _depthwise_with_prologue(shape, dtype, kernel, stride, activation, normalise
     )
 
 
-def _summing(size, channels, name, **fields):
-    conv, (y, w) = _dense("dgrad", size, 1, (0, 0), channels)
+def _summing(size, channels, name, dtype="bfloat16", **fields):
+    conv, (y, w) = _dense("dgrad", size, 1, (0, 0), channels, dtype=dtype)
     (x,) = conv.results(y, w)
     arrays = {name: (of.shape, of.dtype) for name, of in {"y": y, "w": w, "x": x, "residual": x}.items()}
     arrays["bias"] = x.shape[-1:], x.dtype
@@ -172,9 +172,9 @@ def _gram(pixels, ins, outs):
     return _example(GramBackward, arrays | {"shift": ((ins,), "float32")})
 
 
-def _dense(op, size, kernel, padding, channels, epilogue=None, batch=3):
+def _dense(op, size, kernel, padding, channels, epilogue=None, batch=3, **others):
     problem = make_problem(
-        op, size, kernel, padding=padding, channels=channels, batch=batch, epilogue=epilogue
+        op, size, kernel, padding=padding, channels=channels, batch=batch, epilogue=epilogue, **others
     )
     return Example(problem.pass_, problem.operands)
 
@@ -234,6 +234,27 @@ def _on_tensor_cores():
     yield from (_gram(*sizes) for sizes in [(100, 16, 96), (257, 64, 256), (99, 136, 280), (300, 264, 1024)])
 
 
+def _in_float32():
+    """Each arrangement of a patch and of a tile."""
+    layers = [
+        ((37, 24), 3, (20, 36), {}),
+        ((9, 9), 3, (128, 136), {"batch": 9}),
+        ((5, 9, 17), 3, (32, 32), {}),
+        ((700,), 7, (96, 64), {"dilation": 3}),
+        ((14, 15), 3, (64, 160), {"stride": 2}),
+    ]
+    for turn, (size, kernel, channels, others) in enumerate(layers):
+        epilogue = Epilogue(bias=True, residual=turn % 2 == 0, moments=turn < 3, per_sample=turn == 2)
+        fprop = _dense("fprop", size, kernel, (1, 1), channels, epilogue, dtype="float32", **others)
+        yield fprop
+        fields = {"prologue_activation": Activation("leaky_relu", 0.5), "normalises": turn < 3}
+        yield from _prologues(fprop, per_sample=turn == 2, **fields)
+    yield _summing((9, 17), (392, 96), "gelu", "float32", biased=True)
+    yield _summing((30, 7), (200, 44), "relu", "float32", residual=True)
+    yield from _depthwise_with_prologue((3, 19, 21, 20), np.float32, 3, 1, Activation("relu6"), True)
+    yield from _depthwise_with_prologue((2, 17, 12, 16), np.float32, 5, 2, Activation("relu"), True)
+
+
 def _with_own_activations():
     for per_sample, activation in (False, LIFTED), (False, LEARNED), (True, LEARNED):
         yield from _norms((3, 9, 7, 16), np.float32 if per_sample else jnp.bfloat16, per_sample, activation)
@@ -262,7 +283,7 @@ def _random_convolutions(rng, activation):
         "channels": (groups, groups)
         if groups > 2
         else tuple(8 * groups**2 * rng.randint(1, 6) for _ in "xy"),
-        "dtype": rng.choice(["bfloat16", "float16"]),
+        "dtype": rng.choice(["bfloat16", "float16", "float32", "float32"]),
     }
     epilogue = Epilogue(
         bias=True, residual=rng.random() < 0.5, activation=activation, moments=rng.random() < 0.5
@@ -326,6 +347,7 @@ def examples():
     yield from _depthwise_with_prologue((3, 19, 21, 20), jnp.bfloat16, 3, 1, Activation("relu6"), False, True)
     yield from _depthwise_with_prologue((2, 11, 14, 70), jnp.bfloat16, 3, 2, Activation("relu"), False, True)
     yield from _on_tensor_cores()
+    yield from _in_float32()
     yield from _with_own_activations()
     yield _mending(*_dense("fprop", (9, 7), 3, (1, 0), (3, 5), Epilogue(bias=True)))
     for op in ("fprop", "dgrad"):

@@ -1,8 +1,11 @@
 """Runs a test on the default route and, on a GPU, on each native route forced."""
 
+import jax
 import pytest
 
 import jax_cudnn_conv as jcc
+from jax_cudnn_conv._backends import cuda
+from jax_cudnn_conv._tuning import choice
 
 # The named problems for which cuDNN has no engine. Forcing it on them must raise.
 WITHOUT_CUDNN_ENGINE = {
@@ -44,3 +47,27 @@ def over_routes(prefix, problems, on_gpu=None):
                 bound = Refused(bound)
             parameters.append(pytest.param(bound, id=f"{name}-{route}", marks=pytest.mark.gpu))
     return pytest.mark.parametrize("problem", parameters)
+
+
+def prefer_kernel(name, monkeypatch):
+    """Where that kernel of ours takes a pass, no other one does."""
+    configurations = cuda.OwnKernels.configurations
+
+    def preferred(*arguments):
+        names = configurations(*arguments)
+        return [name] if name in names else names
+
+    monkeypatch.setattr(cuda.OwnKernels, "configurations", preferred)
+    monkeypatch.setattr(choice, "_choose", choice._choose.__wrapped__)
+
+
+def all_passes(geometry):
+    """A convolution's result and both gradients, on our kernels."""
+
+    def run(x, kernel, dy):
+        y, pullback = jax.vjp(
+            lambda *operands: jcc.conv(*operands, **geometry, implementation="cuda"), x, kernel
+        )
+        return y, *pullback(dy)
+
+    return run

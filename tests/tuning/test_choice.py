@@ -15,6 +15,7 @@ from jax_cudnn_conv._base.options import Options
 from jax_cudnn_conv._passes.activations import Activation
 from jax_cudnn_conv._passes.conv import Epilogue
 from jax_cudnn_conv._passes.gram_backward import GramBackward
+from jax_cudnn_conv._passes.joined.prologue import PrologueFprop
 from jax_cudnn_conv._passes.problem import sized
 from jax_cudnn_conv._rewrites.pixel_blocks import PixelBlocks
 from jax_cudnn_conv._rewrites.unfold import Unfold
@@ -26,6 +27,7 @@ WRONG_RANK = '{"name": "pixel_blocks", "inputs": %s, "outputs": %s}'
 RELU = Epilogue(bias=True, activation=Activation("relu"))
 
 
+@pytest.mark.usefixtures("cudnn_alone")
 def test_the_heuristic_times_nothing_and_takes_the_first_engine_with_tensor_cores(machine):
     assert machine.choose(search="heuristic").plan == Plan("cudnn", configuration="eng2", workspace=2**22)
     assert not machine.timed
@@ -87,12 +89,32 @@ def test_our_kernels_are_searched_for_any_pass(machine, fastest):
     assert machine.afresh(problem).reason == "timed, from the cache"
 
 
-@pytest.mark.parametrize(("architecture", "backend"), [(90, "cuda"), (80, "cudnn"), (100, "cudnn")])
-def test_hoppers_kernels_compete_on_hopper_alone(machine, architecture, backend):
+@pytest.mark.parametrize(
+    ("architecture", "backend"), [(90, "cuda"), (75, "cudnn"), (80, "cuda"), (100, "cuda")]
+)
+def test_our_kernels_compete_from_sm80_on(machine, architecture, backend):
     machine.gpu = dataclasses.replace(H100, architecture=architecture)
     machine.seconds = lambda plan: 1e-5 if plan.backend == "cuda" else 1e-4
     shape = {"op": "dgrad", "size": (56, 56), "kernel": 3, "channels": (64, 64), "batch": 256}
-    assert machine.choose(shape).plan.backend == backend
+    assert machine.choose(shape, dtype="float16").plan.backend == backend
+
+
+@pytest.mark.parametrize(("architecture", "is_apart"), [(90, False), (80, True), (100, True)])
+def test_where_the_model_is_unchecked_a_timing_can_undo_a_fusion(machine, architecture, is_apart):
+    machine.gpu = dataclasses.replace(H100, architecture=architecture)
+    machine.seconds = lambda plan: 1e-3 if plan.backend == "cuda" else 1e-4
+    conv = make_problem("fprop", (56, 56), 3, channels=(32, 32), batch=256, cache_dir=machine.folder)
+    joined = PrologueFprop(conv=conv.pass_, prologue_activation=Activation("relu"), options=conv.options)
+    assert (machine.afresh(sized(joined, conv.operands)).plan == Plan("xla")) == is_apart
+    assert machine.afresh(conv).plan.backend == "cudnn"
+
+
+@pytest.mark.parametrize(("seconds", "is_fused"), [(1e-5, True), (1e-3, False)])
+def test_there_moments_in_an_epilogue_must_win_a_timing_too(machine, seconds, is_fused):
+    machine.gpu = dataclasses.replace(H100, architecture=80)
+    machine.seconds = lambda plan: seconds if plan.backend == "cuda" else 1e-4
+    shape = {"op": "fprop", "size": (56, 56), "kernel": 3, "channels": (32, 32), "batch": 256}
+    assert machine.choose(shape, epilogue=Epilogue(moments=True)).plan.fused == is_fused
 
 
 def test_narrow_pixels_are_offered_to_our_product_side_by_side(machine):
@@ -130,10 +152,12 @@ def test_an_epilogue_is_fused_only_if_that_is_faster(machine, fused):
 
 @pytest.mark.parametrize("search", ["heuristic", "auto"])
 @pytest.mark.parametrize(("limit", "engine"), [(4, "eng2"), (3.9, "eng4"), (0, "eng4")])
+@pytest.mark.usefixtures("cudnn_alone")
 def test_no_plan_exceeds_the_workspace_limit(machine, search, limit, engine):
     assert machine.choose(search=search, workspace_limit_mb=limit).plan.configuration == engine
 
 
+@pytest.mark.usefixtures("cudnn_alone")
 def test_no_timing_and_no_cache_decides_a_deterministic_plan(machine):
     machine.seconds = lambda plan: 1e-5 if plan.configuration == "eng1_k2=0" else 1e-3
     assert machine.choose().plan.configuration == "eng1_k2=0"
@@ -167,6 +191,7 @@ def test_short_memory_falls_back_to_the_heuristic_and_is_not_remembered(machine,
     assert machine.choose().reason == "timed"
 
 
+@pytest.mark.usefixtures("cudnn_alone")
 def test_without_an_engine_the_default_falls_back_and_cudnn_raises(machine, caplog):
     caplog.set_level(logging.INFO, "jax_cudnn_conv")
     machine.engines = {}

@@ -17,7 +17,6 @@ from jax_cudnn_conv._base.options import current_options
 from jax_cudnn_conv._tuning import cost, outlook
 
 NARROW = {"size": (64, 64), "kernel": 3, "padding": (1, 1), "channels": (32, 32), "batch": 64}
-X, KERNEL = make_problem("fprop", **NARROW).operands
 
 
 def layer(x, kernel):
@@ -26,11 +25,11 @@ def layer(x, kernel):
 
 @pytest.mark.parametrize("name", NAMED)
 def test_explain_and_lowering_plan_for_a_named_gpu(name):
-    is_hopper = name in ("H100", "H200")
+    narrower = make_problem("fprop", **NARROW | {"channels": (16, 16), "dtype": "float16"}).operands
     with jcc.options(gpu=name):
-        (row,) = jcc.explain(layer, X, KERNEL).rows
-        calls = call_names(cuda_text(layer, X, KERNEL))
-    assert (row.route == "cuda") == (calls == ["dense_fprop"]) == is_hopper
+        (row,) = jcc.explain(layer, *narrower).rows
+        calls = call_names(cuda_text(layer, *narrower))
+    assert (row.route == "cuda") == (calls == ["dense_fprop"]) == (name != "T4")
 
 
 def test_the_name_is_part_of_jits_key():
@@ -63,6 +62,7 @@ def test_an_h200_is_planned_for_as_an_h100():
 
 
 @pytest.mark.parametrize("name", ["T4", "L4", "H100", "B200"])
+@pytest.mark.usefixtures("cudnn_alone")
 def test_a_winner_at_its_gpus_own_speed_ends_the_search(machine, name):
     machine.gpu = dataclasses.replace(NAMED[name], cudnn=91900)
     machine.compiled_at_runtime = {"eng1_k2=0"}
@@ -78,7 +78,8 @@ def test_a_winner_at_its_gpus_own_speed_ends_the_search(machine, name):
     ("changes", "takes"),
     [
         ({"gpu": "H100"}, True),
-        ({"gpu": "A100"}, False),
+        ({"gpu": "A100"}, True),
+        ({"gpu": "T4"}, False),
         ({"gpu": "H100", "channels": (3, 32)}, False),
         ({"gpu": "H100", "batch": 0}, False),
         ({"gpu": "H100", "implementation": "cudnn"}, False),

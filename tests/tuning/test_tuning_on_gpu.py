@@ -154,9 +154,12 @@ def test_tap_by_tap_on_cudnn(dtype):
 def test_trials_tell_right_results_from_wrong_ones(dtype):
     problem = make_problem("fprop", **SAME, dtype=dtype)
     candidates = choice.candidates_of(problem)
-    engines = trials.alone(problem, candidates.built, candidates.configured(Plan("cudnn"))[:2])
-    whole = trials.whole(problem, [engines[0].plan, Plan("xla")])
-    shifted = trials.whole(make_problem("fprop", **SAME | {"padding": (2, 0)}, dtype=dtype), [Plan("xla")])
+    engines = trials.alone(
+        problem, problem.pass_.twin, candidates.built, candidates.configured(Plan("cudnn"))[:2]
+    )
+    whole = trials.whole(problem, problem.pass_.twin, [engines[0].plan, Plan("xla")])
+    other = make_problem("fprop", **SAME | {"padding": (2, 0)}, dtype=dtype)
+    shifted = trials.whole(other, other.pass_.twin, [Plan("xla")])
     for first, second in engines, whole:
         assert 0.1 < first.digest().std() < 3
         np.testing.assert_allclose(first.digest(), second.digest(), atol=0.02)

@@ -29,7 +29,7 @@ def test_a_good_winner_ends_the_search(machine):
     machine.compiled_at_runtime = {"eng1_k2=0"}
     machine.seconds = lambda plan: GOOD
     machine.choose(VOCODER)
-    assert {plan.configuration for plan in machine.timed} == {"eng2", "halo"}
+    assert {plan.configuration for plan in machine.timed if plan.backend != "cuda"} == {"eng2"}
     assert all(AsColumn() not in plan.form for plan in machine.timed)
 
 

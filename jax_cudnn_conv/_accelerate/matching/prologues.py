@@ -51,7 +51,7 @@ def _end_of_chain(y: Value, options: Options, users: Users, is_private: bool) ->
     moved = Prologue(chain.norm, chain.activation)
     of_norm = ValueOperands([], norm=operands.norm) if chain.norm else None
     if not chain.conv:
-        return _Found(moved, operands.x, of_norm, moments=outcome.moments)
+        return _Found(moved, operands.x, of_norm, operands.measured, outcome.moments)
     z, measured = y.alike(), outcome.moments.alike() if chain.norm else None
     cut = functools.partial(
         add_chain,
@@ -87,7 +87,7 @@ def _takes_lone(node: Node, y: Value) -> bool:
         return False
     chain, operands, _ = read_chain(node)
     lone = Prologue(None, y.node.params["activation"])
-    return operands.inputs[0] is y and prologue.pays_off(lone, chain, operands)
+    return operands.inputs[0] is y and prologue.fitted(lone, chain, operands) is not None
 
 
 def _repeat_shared_activations(graph: Graph) -> None:
@@ -109,15 +109,15 @@ def add_prologues(graph: Graph) -> None:
         chain, operands, outcome = read_chain(node)
         y, later = operands.inputs[0], set(nodes[position + 1 : -1])
         found = _find(y, node, chain.options, users, later) if chain.conv else None
-        if not (found and prologue.pays_off(found.prologue, chain, operands)):
+        if not (found and (before := prologue.fitted(found.prologue, chain, operands))):
             continue
         found.cut()
-        if found.prologue.norm:
-            again = y if found.prologue.hands_on else None
+        if isinstance(before, GramBefore) or norm_passes.joins(chain, operands):
+            again = y if before.hands_on else None
         else:
             again = handed_on(found.x, later, users)
         add_chain(
-            dataclasses.replace(chain, prologue=dataclasses.replace(found.prologue, hands_on=bool(again))),
+            dataclasses.replace(chain, prologue=dataclasses.replace(before, hands_on=bool(again))),
             operands._replace(inputs=[found.x], prologue=found.operands, measured=found.measured),
             outcome._replace(prologue_moments=found.moments, x=again),
             node.origin,

@@ -11,6 +11,7 @@ from ..._passes.base import Axes, accumulator_type
 from ..._passes.conv import ConvPass
 from ..._primitive.primitive import run_pass
 from ..._primitive.sharding import align
+from .. import kernel_gradient
 from ..activation_backward import through_activation, through_activation_and_bias
 from ..chain import Chain, Operands, Outcome, RunChain
 from ..differentiation import with_backward
@@ -38,14 +39,19 @@ def _forward(pass_: ConvPass, operands: Any) -> Any:
 
 def _backward(pass_: ConvPass, kept: Any, dy: Array) -> Any:
     (x, kernel, gives_slope), epilogue = kept, pass_.epilogue
-    if epilogue.bias:
+    if epilogue.bias and gives_slope is None:
+        g, (dkernel, dbias) = dy, kernel_gradient.with_bias(pass_, x, kernel, dy)
+    elif epilogue.bias:
         g, dbias = through_activation_and_bias(
             epilogue.activation, gives_slope, dy, epilogue.residual, pass_.options
         )
-        dbias = dbias if epilogue.wide_bias else dbias.astype(dy.dtype)
+        dkernel = pass_.operand_gradient(run_pass, 1, x, g)
     else:
         g, dbias = through_activation(epilogue.activation, gives_slope, dy), None
-    dx, dkernel = pass_.operand_gradients(run_pass, x, kernel, g)
+        dkernel = pass_.operand_gradient(run_pass, 1, x, g)
+    if dbias is not None and not epilogue.wide_bias:
+        dbias = dbias.astype(dy.dtype)
+    dx = pass_.operand_gradient(run_pass, 0, kernel, g)
     return [dx, dkernel, dbias, g if epilogue.residual else None]
 
 

@@ -1,10 +1,12 @@
 """A convolution that applies the norm and activation before it as it loads its input.
 
 The activated image is never stored. Backwards, dgrad takes the norm's sums or goes through the activation,
-and wgrad takes the bias's gradient. After a Gram layer the image is stored, and the gain is in dgrad alone.
+and wgrad takes the bias's gradient. Where applying it would slow the kernels down, and after a Gram layer,
+the image is stored, and the gain is in dgrad alone.
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jax import Array
@@ -15,31 +17,42 @@ from ..._passes.conv import ConvPass
 from ..._passes.joined.prologue import PrologueDgrad, PrologueWgrad, SummingDgrad
 from ..._primitive.primitive import run_pass
 from ..._tuning import outlook
-from .. import layer_before
+from .. import kernel_gradient, layer_before
 from ..activation_backward import through_activation
 from ..chain import Chain, GramBefore, LayerBefore, Operands, Outcome, Prologue, RunChain
 from ..differentiation import with_backward
 from . import for_norms, norm_passes
 
-# Wider layers take a norm's arithmetic once for each 64 outputs. A rectifier alone costs much less.
+# A kernel applies the prologue once for each 64 outputs. A rectifier alone costs much less than a norm.
 _MOST_CHANNELS, _MOST_RECTIFIED_CHANNELS = 64, 128
 _SPARED_IMAGES = 2  # For each pass, of the traffic of a rectifier, a bias and a skip that run apart.
+_SPARED_BY_SUMS = 0.5  # The norm's own pass would read one image more, but the sums slow dgrad down.
 
 
-def pays_off(before: LayerBefore, chain: Chain, operands: Operands) -> bool:
-    """Only our own kernels have a prologue, so they must be about the best for its passes anyway."""
+def fitted(before: LayerBefore, chain: Chain, operands: Operands) -> LayerBefore | None:
+    """The layer before in the form in which it pays off, if any.
+
+    Only our own kernels have a prologue, so they must be about the best for its passes anyway.
+    """
     conv = chain.conv
     if not conv or conv.op != "fprop" or chain.upsampling or len(operands.inputs) > 1:
-        return False
+        return None
     if chain.norm and not chain.norm.uses_moments:  # The epilogue of `fold` gains as much.
-        return False
+        return None
     if not (before.activation.is_cheap and outlook.outgrows_cache(conv.options, operands.x)):
-        return False
+        return None
     if norm_passes.joins(chain, operands):
-        return _pays_before_depthwise(before, chain, operands)
+        return before if _pays_before_depthwise(before, chain, operands) else None
     if isinstance(before, GramBefore):
-        return _pays_after_gram(before, chain, operands)
-    return _pays_before_dense(before, conv, operands)
+        return before if _pays_after_gram(before, chain, operands) else None
+    if not layer_before.has_kernel(_dgrad(before, conv), conv, operands):
+        return None
+    if _pays_as_it_loads(before, conv, operands):
+        return before
+    sums_pay = before.norm and outlook.favours_own_pass(
+        conv, "dgrad", operands.x, operands.kernel, _SPARED_BY_SUMS
+    )
+    return dataclasses.replace(before, is_stored=True) if sums_pay else None
 
 
 def _pays_before_depthwise(before: LayerBefore, chain: Chain, operands: Operands) -> bool:
@@ -58,24 +71,24 @@ def _pays_after_gram(before: GramBefore, chain: Chain, operands: Operands) -> bo
     return layer_before.has_kernel(_dgrad(before, chain.conv), chain.conv, operands)
 
 
-def _pays_before_dense(prologue: Prologue, conv: ConvPass, operands: Operands) -> bool:
+def _pays_as_it_loads(prologue: Prologue, conv: ConvPass, operands: Operands) -> bool:
     assert operands.kernel is not None
     # Otherwise the kernels fetch a pixel several times, and its prologue costs more than a pass of its own.
     geometry, channels = conv.geometry, operands.kernel.shape[-2:]
     is_flat = geometry.rank < 3 or geometry.kernel_size[0] == 1
     only_rectifies = not prologue.norm and prologue.activation.is_rectifier
     most, spared = (_MOST_RECTIFIED_CHANNELS, _SPARED_IMAGES) if only_rectifies else (_MOST_CHANNELS, 0)
+    if only_rectifies:  # In float32 it has twice the traffic to spare.
+        most *= operands.x.dtype.itemsize // 2
     fetches_once = is_flat and max(geometry.strides) == 1 and max(channels) <= most
-    return (
-        fetches_once
-        and outlook.favours_own_kernels(conv, operands.x, operands.kernel, spared)
-        and layer_before.has_kernel(_dgrad(prologue, conv), conv, operands)
-    )
+    return fetches_once and outlook.favours_own_kernels(conv, operands.x, operands.kernel, spared)
 
 
 def _dgrad(before: LayerBefore, conv: ConvPass) -> PrologueDgrad:
     kind = SummingDgrad if isinstance(before, GramBefore) else PrologueDgrad
-    return layer_before.make_pass(kind, before, conv.bare("dgrad"), residual=before.hands_on)
+    return layer_before.make_pass(
+        kind, before, conv.bare("dgrad"), residual=before.hands_on and not before.normalises
+    )
 
 
 def supports(chain: Chain, operands: Operands) -> bool:
@@ -106,7 +119,7 @@ def run(chain: Chain, operands: Operands, run_chain: RunChain) -> Outcome:
 
 class _Kept(NamedTuple):
     loaded: layer_before.Loaded
-    kernel: Array | None
+    kernel: Array
     y: Array | None  # For the slope of the activation after the convolution.
 
 
@@ -118,21 +131,34 @@ class _Passes:
     def forward(self, operands: Operands) -> Any:
         (y, *measured), loaded = layer_before.forward(self.prologue, self.conv, operands)
         results = y, loaded.moments, loaded.x if self.prologue.hands_on else None
+        assert operands.kernel is not None
         kept = _Kept(loaded, operands.kernel, y if self.conv.epilogue.activation else None)
         return (results, measured[0] if measured else None), kept
 
     def backward(self, kept: _Kept, cotangents: Any) -> Operands:
         (loaded, kernel, y), (dy, dmoments, dskip) = kept, cotangents
         prologue, epilogue = self.prologue, self.conv.epilogue
-        g, wgrad = through_activation(epilogue.activation, y, dy), self.conv.bare("wgrad")
-        if not prologue.is_applied:
-            wgrad = layer_before.make_pass(PrologueWgrad, prologue, wgrad, gives_bias=epilogue.bias)
-        dkernel, *dbias = run_pass(wgrad, loaded.x, g, loaded.rows)
+        g = through_activation(epilogue.activation, y, dy)
+        dkernel, *dbias = self._kernel_gradient(loaded, kernel, g)
         gradients = Operands([], dkernel, residual=g if epilogue.residual else None)
         if dbias:
             gradients = gradients._replace(bias=dbias[0] if epilogue.wide_bias else dbias[0].astype(g.dtype))
 
-        of_dgrad = run_pass(_dgrad(prologue, self.conv), g, kernel, loaded.x, dskip, loaded.rows)
+        # Behind a norm, the skip connection's gradient joins in the norm's last pass.
+        in_dgrad, in_norm = (None, dskip) if prologue.normalises else (dskip, None)
+        of_dgrad = run_pass(_dgrad(prologue, self.conv), g, kernel, loaded.x, in_dgrad, loaded.rows)
         return gradients._replace(
-            **layer_before.backward(prologue, self.conv, loaded, of_dgrad, dmoments, prologue.activation)
+            **layer_before.backward(
+                prologue, self.conv, loaded, of_dgrad, dmoments, prologue.activation, in_norm
+            )
         )
+
+    def _kernel_gradient(self, loaded: layer_before.Loaded, kernel: Array, g: Array) -> Sequence[Array]:
+        """And the bias's, if there is one."""
+        wgrad, has_bias = self.conv.bare("wgrad"), self.conv.epilogue.bias
+        if loaded.activated is None:
+            joined = layer_before.make_pass(PrologueWgrad, self.prologue, wgrad, gives_bias=has_bias)
+            return run_pass(joined, loaded.x, g, loaded.rows)
+        if has_bias:
+            return kernel_gradient.with_bias(self.conv, loaded.activated, kernel, g)
+        return run_pass(wgrad, loaded.activated, g)
