@@ -167,14 +167,15 @@ Launches BackThroughPrologue(Call& call) {
   return kFamily({conv, true, args, "NoPrologue", epilogue});
 }
 
+template <Family kFamily>
 Launches SummingDgrad(Call& call) {
   HaloCall conv(call, "y");
-  Require(conv.IsPointwise() && conv.groups == 1 && !call.Has("vectors"),
-          "our kernels sum a gradient only behind one group's 1x1 window, and behind no norm");
+  Require(!call.Has("vectors"),
+          "our kernels give a norm's sums only with the gradient of its activation's result");
   HaloDataArgs args = TakeBackward(conv);
   const Activation activation = conv.TakePrologue(args.prologue);
   args.shift = call.TakeIfGiven<float>("bias", DType::kF32, {conv.ins});
-  return Wide(
+  return kFamily(
       {conv,
        true,
        args,
@@ -193,7 +194,8 @@ std::vector<Kernel> HaloDataKernels() {
           {"prologue_fprop", "wide", Convolve<Wide, false, true>},
           {"prologue_dgrad", "halo", BackThroughPrologue<Narrow>},
           {"prologue_dgrad", "wide", BackThroughPrologue<Wide>},
-          {"summing_dgrad", "wide", SummingDgrad}};
+          {"summing_dgrad", "halo", SummingDgrad<Narrow>},
+          {"summing_dgrad", "wide", SummingDgrad<Wide>}};
 }
 
 }  // namespace jcc

@@ -74,7 +74,25 @@ class GramBefore:
         ]
 
 
-LayerBefore = Prologue | GramBefore
+@dataclasses.dataclass(frozen=True)
+class BlockEnd:
+    """A norm with a residual and a ReLU or a ReLU6, whose result is stored.
+
+    The next convolution's dgrad adds a skip connection's gradient, and goes back through the activation.
+    """
+
+    norm: Norm
+    activation: Activation
+    hands_on: bool = False  # As for a prologue.
+
+    is_applied = True
+    normalises = False
+
+    def describe(self) -> list[Any]:
+        return [self.norm.name, "residual", self.activation.name]
+
+
+LayerBefore = Prologue | GramBefore | BlockEnd
 
 
 @dataclasses.dataclass(frozen=True)

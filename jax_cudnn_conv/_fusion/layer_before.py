@@ -10,12 +10,12 @@ from .._passes.activations import IDENTITY, Activation
 from .._passes.base import Axes, Pass, accumulator_type
 from .._passes.conv import ConvPass
 from .._passes.joined.prologue import PrologueFprop
-from .._passes.norm import NORM_ROWS, Apply, BackwardApply
+from .._passes.norm import NORM_ROWS, Apply, BackwardApply, BackwardReduce
 from .._primitive.primitive import run_pass
 from .._primitive.sharding import align_images
 from .._tuning import outlook
 from . import gram_layer
-from .chain import GramBefore, LayerBefore, Operands
+from .chain import BlockEnd, GramBefore, LayerBefore, Operands, Prologue
 from .norms import Coefficients
 
 
@@ -59,7 +59,7 @@ def make_pass(kind: type, prologue: LayerBefore, conv: ConvPass, **fields: Any) 
         conv=conv,
         prologue_activation=prologue.activation,
         normalises=prologue.normalises,
-        per_sample=bool(prologue.norm and prologue.norm.per_sample),
+        per_sample=bool(prologue.normalises and prologue.norm and prologue.norm.per_sample),
         options=conv.options,
         **fields,
     )
@@ -97,10 +97,16 @@ def _load(prologue: LayerBefore, conv: ConvPass, operands: Operands) -> Loaded:
         return Loaded(y, moments, of_gram=kept, activated=y if prologue.is_applied else None)
     moments = norm.moments_of(x, conv.options, measured=operands.measured)
     loaded = Loaded(x, moments, norm.linearised(x, moments, operands.prologue.norm)[0])
-    if not prologue.is_stored:
+    if isinstance(prologue, Prologue) and not prologue.is_stored:
         return loaded
-    apply = Apply(activation=prologue.activation, per_sample=norm.per_sample, options=conv.options)
-    return loaded._replace(activated=run_pass(apply, x, loaded.rows)[0])
+    residual = operands.prologue.residual
+    apply = Apply(
+        activation=prologue.activation,
+        residual=residual is not None,
+        per_sample=norm.per_sample,
+        options=conv.options,
+    )
+    return loaded._replace(activated=run_pass(apply, x, loaded.rows, residual)[0])
 
 
 def forward(prologue: LayerBefore | None, conv: ConvPass, operands: Operands) -> tuple[list[Array], Loaded]:
@@ -130,14 +136,16 @@ def backward(
         return {"inputs": gradients.inputs, "prologue": gradients._replace(inputs=[])}
     if not (prologue.norm and loaded.coefficients):
         return {"inputs": [gradient]}
+    shared: dict[str, Any] = {"per_sample": prologue.norm.per_sample, "options": conv.options}
+    if ends_block := isinstance(prologue, BlockEnd):
+        sums = run_pass(BackwardReduce(**shared), gradient, loaded.x, loaded.rows)
     correction, dnorm = loaded.coefficients.backward(sums[0], dmoments)
     apply = BackwardApply(
         activation=activation_left,
-        per_sample=prologue.norm.per_sample,
         adds_skip=dskip is not None,
-        options=conv.options,
+        **shared,
     )
     return {
         "inputs": run_pass(apply, gradient, loaded.x, loaded.rows, correction, dskip),
-        "prologue": Operands([], norm=dnorm),
+        "prologue": Operands([], norm=dnorm, residual=gradient if ends_block else None),
     }

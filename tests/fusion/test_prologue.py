@@ -89,6 +89,12 @@ def normalised_blocks(x, w, v):
     return x
 
 
+def residual_blocks(x, w, v):
+    for _ in range(2):
+        x = relu(standardise(conv(jnp.tanh(standardise(conv(x, w))), w)) * v + x)
+    return x
+
+
 NETWORKS = {
     "normalised": (normalised, ["conv", "group norm, silu, conv, batch norm, relu"]),
     "preactivated": (preactivated, ["relu, conv, bias", "leaky_relu, conv, bias, residual"]),
@@ -120,6 +126,15 @@ NETWORKS = {
     "norms with skips around them": (
         normalised_blocks,
         ["conv, bias", *2 * ["group norm, silu, conv, bias, residual"]],
+    ),
+    "the end of a residual block": (
+        residual_blocks,
+        [
+            "conv, batch norm, tanh",
+            "conv",
+            "batch norm, residual, relu, conv, batch norm, tanh",
+            "conv, batch norm, residual, relu",
+        ],
     ),
     "the moments make the kernel": (modulated, ["conv, batch norm, relu"]),
     "used twice": (used_twice, ["conv, batch norm, relu"]),
@@ -159,7 +174,7 @@ def test_random_stacks(seed, at_any_size):
     assert_same_widened(f, ARGS)
 
 
-@pytest.mark.parametrize("f", [normalised, preactivated, strided, normalised_blocks])
+@pytest.mark.parametrize("f", [normalised, preactivated, strided, normalised_blocks, residual_blocks])
 @pytest.mark.parametrize("name", AROUND)
 def test_transformations(name, f, at_any_size):
     assert_same_widened(f, ARGS, AROUND[name])

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..._base.options import Options
-from ..._fusion.chain import GramBefore, LayerBefore, Prologue
+from ..._fusion.chain import BlockEnd, GramBefore, LayerBefore, Prologue
 from ..._fusion.strategies import for_norms, norm_passes, prologue
 from ..._passes.activations import IDENTITY
 from ..graphs.graph import Graph, Node, Users, Value, in_order
@@ -44,19 +44,25 @@ def _end_of_chain(y: Value, options: Options, users: Users, is_private: bool) ->
             return None
         whole = GramBefore(chain.conv, chain.norm, chain.activation, bool(operands.residual), not is_private)
         return _Found(whole, operands.x, operands._replace(inputs=[]), moments=outcome.moments)
-    if not is_private or not (chain.norm or chain.activation) or (chain.norm and operands.residual):
-        return None
     if chain.prologue and norm_passes.joins(chain, operands):  # That prologue's kernel needs the norm.
         return None
-    moved = Prologue(chain.norm, chain.activation)
-    of_norm = ValueOperands([], norm=operands.norm) if chain.norm else None
+    moved: LayerBefore
+    if chain.norm and operands.residual:
+        if not (chain.norm.uses_moments and chain.activation and chain.activation.is_idempotent):
+            return None
+        moved = BlockEnd(chain.norm, chain.activation, hands_on=not is_private)
+    elif is_private and (chain.norm or chain.activation):
+        moved = Prologue(chain.norm, chain.activation)
+    else:
+        return None
+    of_norm = ValueOperands([], norm=operands.norm, residual=operands.residual) if chain.norm else None
     if not chain.conv:
         return _Found(moved, operands.x, of_norm, operands.measured, outcome.moments)
     z, measured = y.alike(), outcome.moments.alike() if chain.norm else None
     cut = functools.partial(
         add_chain,
         dataclasses.replace(chain, norm=None, activation=IDENTITY, measures=chain.norm),
-        operands._replace(norm=None),
+        operands._replace(norm=None, residual=None if chain.norm else operands.residual),
         outcome._replace(parts=[z], moments=None, measured=measured),
         y.node.origin,
     )
@@ -112,7 +118,7 @@ def add_prologues(graph: Graph) -> None:
         if not (found and (before := prologue.fitted(found.prologue, chain, operands))):
             continue
         found.cut()
-        if isinstance(before, GramBefore) or norm_passes.joins(chain, operands):
+        if not isinstance(before, Prologue) or norm_passes.joins(chain, operands):
             again = y if before.hands_on else None
         else:
             again = handed_on(found.x, later, users)

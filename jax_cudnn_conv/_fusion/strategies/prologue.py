@@ -19,7 +19,7 @@ from ..._primitive.primitive import run_pass
 from ..._tuning import outlook
 from .. import kernel_gradient, layer_before
 from ..activation_backward import through_activation
-from ..chain import Chain, GramBefore, LayerBefore, Operands, Outcome, Prologue, RunChain
+from ..chain import BlockEnd, Chain, GramBefore, LayerBefore, Operands, Outcome, Prologue, RunChain
 from ..differentiation import with_backward
 from . import for_norms, norm_passes
 
@@ -43,8 +43,8 @@ def fitted(before: LayerBefore, chain: Chain, operands: Operands) -> LayerBefore
         return None
     if norm_passes.joins(chain, operands):
         return before if _pays_before_depthwise(before, chain, operands) else None
-    if isinstance(before, GramBefore):
-        return before if _pays_after_gram(before, chain, operands) else None
+    if not isinstance(before, Prologue):
+        return before if _pays_after_block(before, chain, operands) else None
     if not layer_before.has_kernel(_dgrad(before, conv), conv, operands):
         return None
     if _pays_as_it_loads(before, conv, operands):
@@ -58,17 +58,21 @@ def fitted(before: LayerBefore, chain: Chain, operands: Operands) -> LayerBefore
 def _pays_before_depthwise(before: LayerBefore, chain: Chain, operands: Operands) -> bool:
     if not (before.norm and before.activation) or before.norm.per_sample or before.hands_on or chain.pool:
         return False
-    if isinstance(before, GramBefore) and before.has_residual:
+    if isinstance(before, BlockEnd) or (isinstance(before, GramBefore) and before.has_residual):
         return False
     return norm_passes.joins(dataclasses.replace(chain, prologue=before), operands)
 
 
-def _pays_after_gram(before: GramBefore, chain: Chain, operands: Operands) -> bool:
-    """As in a residual block's first layer, whose 1x1 dgrad can go on through the last block's end."""
+def _pays_after_block(before: GramBefore | BlockEnd, chain: Chain, operands: Operands) -> bool:
+    """As in a residual block's first layer, whose dgrad can go on through the last block's end."""
     assert chain.conv
     if not (before.is_applied and chain.norm) or for_norms.trains_as_gram_layer(chain, operands):
         return False
-    return layer_before.has_kernel(_dgrad(before, chain.conv), chain.conv, operands)
+    is_favoured = chain.conv.geometry.taps == 1 or (
+        isinstance(before, BlockEnd)
+        and outlook.favours_own_pass(chain.conv, "dgrad", operands.x, operands.kernel, _SPARED_IMAGES)
+    )
+    return is_favoured and layer_before.has_kernel(_dgrad(before, chain.conv), chain.conv, operands)
 
 
 def _pays_as_it_loads(prologue: Prologue, conv: ConvPass, operands: Operands) -> bool:
@@ -85,7 +89,7 @@ def _pays_as_it_loads(prologue: Prologue, conv: ConvPass, operands: Operands) ->
 
 
 def _dgrad(before: LayerBefore, conv: ConvPass) -> PrologueDgrad:
-    kind = SummingDgrad if isinstance(before, GramBefore) else PrologueDgrad
+    kind = PrologueDgrad if isinstance(before, Prologue) else SummingDgrad
     return layer_before.make_pass(
         kind, before, conv.bare("dgrad"), residual=before.hands_on and not before.normalises
     )
@@ -130,10 +134,14 @@ class _Passes:
 
     def forward(self, operands: Operands) -> Any:
         (y, *measured), loaded = layer_before.forward(self.prologue, self.conv, operands)
-        results = y, loaded.moments, loaded.x if self.prologue.hands_on else None
+        results = y, loaded.moments, self._source(loaded) if self.prologue.hands_on else None
         assert operands.kernel is not None
         kept = _Kept(loaded, operands.kernel, y if self.conv.epilogue.activation else None)
         return (results, measured[0] if measured else None), kept
+
+    def _source(self, loaded: layer_before.Loaded) -> Array | None:
+        """What a skip connection starts from, and dgrad finds the activation's slope from."""
+        return loaded.activated if self.prologue.is_applied else loaded.x
 
     def backward(self, kept: _Kept, cotangents: Any) -> Operands:
         (loaded, kernel, y), (dy, dmoments, dskip) = kept, cotangents
@@ -146,11 +154,10 @@ class _Passes:
 
         # Behind a norm, the skip connection's gradient joins in the norm's last pass.
         in_dgrad, in_norm = (None, dskip) if prologue.normalises else (dskip, None)
-        of_dgrad = run_pass(_dgrad(prologue, self.conv), g, kernel, loaded.x, in_dgrad, loaded.rows)
+        rows, left = (None, IDENTITY) if prologue.is_applied else (loaded.rows, prologue.activation)
+        of_dgrad = run_pass(_dgrad(prologue, self.conv), g, kernel, self._source(loaded), in_dgrad, rows)
         return gradients._replace(
-            **layer_before.backward(
-                prologue, self.conv, loaded, of_dgrad, dmoments, prologue.activation, in_norm
-            )
+            **layer_before.backward(prologue, self.conv, loaded, of_dgrad, dmoments, left, in_norm)
         )
 
     def _kernel_gradient(self, loaded: layer_before.Loaded, kernel: Array, g: Array) -> Sequence[Array]:
