@@ -49,6 +49,10 @@ def launch(call, overwrites, workspace, missing_bytes):
     arrays = (call.operands | call.results).items()
     sizes = {name: math.prod(array.shape) * np.dtype(array.dtype).itemsize for name, array in arrays}
     addresses = {name: allocate(size - missing_bytes) for name, size in sizes.items()}
+    for name, table in call.operands.items():
+        if isinstance(table, np.ndarray) and not missing_bytes:  # It says where the kernel reads.
+            address, size = ctypes.c_uint64(addresses[name]), ctypes.c_size_t(table.nbytes)
+            check(driver.cuMemcpyHtoD_v2(address, table.tobytes(), size))
     scratch = allocate(workspace)
     aliases = {overwrites: addresses[next(iter(call.results))]} if overwrites else {}
     native.extension().launch_call(call.described(addresses | aliases), 0, scratch, workspace)

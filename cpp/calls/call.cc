@@ -122,8 +122,9 @@ Shape ImageShape(int64_t batch, const WindowAxis (&axes)[3], int rank, int Windo
 const std::vector<Kernel>& AllKernels() {
   static const std::vector<Kernel> all = [] {
     std::vector<Kernel> kernels;
-    for (const auto& family : {ProductKernels(), HaloKernels(), SlidingKernels(), StripsKernels(),
-                               NormKernels(), PoolKernels(), MendKernels(), TrialKernels()}) {
+    for (const auto& family :
+         {ProductKernels(), HaloKernels(), SlidingKernels(), StripsKernels(), NormKernels(), PoolKernels(),
+          ResampleKernels(), MendKernels(), TrialKernels()}) {
       kernels.insert(kernels.end(), family.begin(), family.end());
     }
     return kernels;

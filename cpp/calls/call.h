@@ -129,6 +129,7 @@ std::vector<Kernel> MendKernels();
 std::vector<Kernel> NormKernels();
 std::vector<Kernel> PoolKernels();
 std::vector<Kernel> ProductKernels();
+std::vector<Kernel> ResampleKernels();
 std::vector<Kernel> SlidingKernels();
 std::vector<Kernel> StripsKernels();
 std::vector<Kernel> TrialKernels();

@@ -11,13 +11,18 @@ from jax.extend import core
 from .._fusion.chain import open_ends
 from .graphs import reading
 from .graphs.activations import find_activations
+from .graphs.borders import find_borders
+from .graphs.casts import cast_before_copying
 from .graphs.channels_last import make_channels_last
+from .graphs.padding import fold_padding
 from .graphs.regions import read_custom_functions
 from .graphs.repeats import find_repeats
+from .graphs.resizes import find_resizes
 from .matching.hidden_layers import join_hidden_layers
 from .matching.leftovers import label_leftovers
 from .matching.prologues import add_prologues
 from .matching.replacing import replace_chains
+from .matching.resampling import arrange_resizes, gather_borders
 from .matching.skips import hand_on_skips
 from .matching.statistics import join_statistics
 from .mixed import products
@@ -28,9 +33,15 @@ _STEPS = (
     read_custom_functions,
     find_activations,
     find_repeats,
+    find_resizes,
+    find_borders,
     narrow,
     make_channels_last,
+    cast_before_copying,
+    fold_padding,
+    arrange_resizes,
     replace_chains,
+    gather_borders,
     add_prologues,
     hand_on_skips,
     join_hidden_layers,

@@ -69,9 +69,10 @@ def kernel_call(pass_: Pass, operands: Sequence[Any], configuration: str) -> nat
     gpu = hardware.target(pass_.options)
     if not gpu.has_nvrtc:
         raise UnsupportedError("our kernels need NVRTC")
+    types = {name: jax.ShapeDtypeStruct(v.shape, _type_taken(v)) for name, v in pass_.named(operands).items()}
     return native.KernelCall(
         _kernel_name(pass_, operands),
-        {name: jax.ShapeDtypeStruct(v.shape, _type_taken(v)) for name, v in pass_.named(operands).items()},
+        types | pass_.tables(),
         {result.name: result for result in pass_.results(*operands)},
         _settings(pass_),
         gpu,
@@ -113,6 +114,7 @@ class OwnKernels(Backend):
             call.compile_ahead(workspace, pass_.options.cache_dir)
 
         def run(*operands: Array) -> list[Array]:
-            return call([v.astype(_type_taken(v)) for v in operands], workspace, pass_.overwrites)
+            arrays = [*(v.astype(_type_taken(v)) for v in operands), *pass_.tables().values()]
+            return call(arrays, workspace, pass_.overwrites)
 
         return run

@@ -100,6 +100,10 @@ class Pass(abc.ABC):
         """The operand, if any, whose memory the first result may take."""
         return ""
 
+    def tables(self) -> dict[str, np.ndarray]:
+        """Constants that are too long for settings. A kernel gets them as further operands."""
+        return {}
+
     def cpu_twin(self, *operands: Array) -> list[Array]:
         """The twin, written around the faults of XLA's CPU back end."""
         return self.twin(*operands)

@@ -70,7 +70,7 @@ def test_a_changed_block(seed):
     def faults(data, draw):
         x, w, v = (random(*shape, seed=draw) for shape in ((3, 6, 4, 8), (3, 3, 8, 8), (8,)))
         args = [array.astype(case.dtype) for array in (DATA[data](x), w / 8, 1 + v / 4)]
-        if data in NOT_FINITE and case.mends_a_statistic(*args):
+        if data in NOT_FINITE and (case.block == "resize" or case.mends_a_statistic(*args)):
             return {}  # The manual's limits say what differs.
         with jax.default_device(jax.devices("cpu")[0]):
             expected = plain(*args)

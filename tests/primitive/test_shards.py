@@ -92,6 +92,13 @@ def test_every_pass_on_uneven_shards(kind, dimensions, shards_run):  # noqa: F81
     assert_trees_close(results, on_cpu(pass_.cpu_twin, *operands))
 
 
+@pytest.mark.parametrize("example", list(passes.resamplings((2, 9, 7, 3), np.float32))[:4])
+def test_resampling_fetches_from_any_neighbour(example):
+    pass_, operands = example.pass_, example.operands()
+    results = run_split(pass_, operands, make_mesh("auto", a=4, b=2), (None, "a", "b", None))
+    assert_trees_close(results, on_cpu(pass_.cpu_twin, *operands))
+
+
 @st.composite
 def windows(draw, dilations):
     axes = [

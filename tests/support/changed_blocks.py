@@ -50,6 +50,14 @@ def sum_pool(x):
     return lax.reduce_window(x, np.zeros((), x.dtype), lax.add, (1, 2, 2, 1), (1, 2, 2, 1), "SAME")
 
 
+def pad(x, mode="constant"):
+    return jnp.pad(x, [(0, 0), (1, 1), (1, 0), (0, 0)], mode)
+
+
+def bilinear(x):
+    return jax.image.resize(x, (len(x), 10, 9, x.shape[-1]), "bilinear")
+
+
 BLOCKS = {
     "bias": lambda x, w, v, act, at: act(at(at(conv(x, w)) + at(v))),
     "residual": lambda x, w, v, act, at: act(at(norm(conv(x, w), v, at) + at(x))),
@@ -70,6 +78,9 @@ BLOCKS = {
     ),
     "learned slope": lambda x, w, v, act, at: (lambda y: jnp.where(y > 0, act(y), at(v) * y))(norm(x, v, at)),
     "channels first": channels_first,
+    "padding": lambda x, w, v, act, at: max_pool(at(pad(at(act(conv(at(pad(at(x))), w)))))),
+    "border": lambda x, w, v, act, at: conv(at(pad(at(act(norm(x, v, at))), "reflect")), w),
+    "resize": lambda x, w, v, act, at: act(at(conv(at(bilinear(at(conv(x, w)))), w[:1, :1])) + v),
 }
 
 

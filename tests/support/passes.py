@@ -21,6 +21,7 @@ from jax_cudnn_conv._passes.joined.prologue import PrologueDgrad, PrologueFprop,
 from jax_cudnn_conv._passes.mend import Mend
 from jax_cudnn_conv._passes.norm import Apply, BackwardApply, BackwardReduce, Statistics
 from jax_cudnn_conv._passes.pool import MaxPool, SumPool
+from jax_cudnn_conv._passes.resample import Resample, Taps
 from jax_cudnn_conv._passes.scalar import terms
 from jax_cudnn_conv._passes.scalar.program import make_program
 from jax_cudnn_conv._passes.scalar.reading import Reader
@@ -107,6 +108,24 @@ def _pools(shape, dtype, per_sample, activation):
     for transposed in (False, True):
         fields = {"scale": 0.5, "divides_by_count": per_sample, "transposed": transposed}
         yield _example(SumPool, arrays, geometry=geometry, **fields)
+
+
+def resamplings(shape, dtype):
+    """Doubling, circular padding, and wide windows that leave outputs empty. Each with its adjoint."""
+
+    def tent(size, factor):
+        places = (np.arange(size * factor + 3) + 0.5) / factor - 0.5
+        return Taps.of_matrix(np.maximum(0, 1 - np.abs(places - np.arange(size)[:, None])))
+
+    sizes = shape[1:-1]
+    for axes in (
+        [tent(size, 2) for size in sizes],
+        [Taps.copying(size, np.arange(-2, size + 3) % size) for size in sizes],
+        [*map(Taps.identity, sizes[:-1]), tent(sizes[-1], 4)],
+    ):
+        pass_, x = Resample(axes=tuple(axes), options=OPTIONS), jax.ShapeDtypeStruct(shape, dtype)
+        yield Example(pass_, [x])
+        yield Example(pass_.adjoint(), [jax.ShapeDtypeStruct(pass_.results(x)[0].shape, dtype)])
 
 
 def _depthwise(shape, dtype, stride, activation):
@@ -291,6 +310,7 @@ def random_examples(rounds):
         dtype = rng.choice([jnp.bfloat16, np.float32])
         yield from _norms(shape, dtype, rng.random() < 0.5, activation)
         yield from _pools(shape, dtype, rng.random() < 0.5, activation)
+        yield from resamplings(shape, dtype)
         yield from _depthwise(shape, dtype, rng.randint(1, 2), activation)
         yield from _depthwise_with_prologue(
             shape, jnp.bfloat16, 3, rng.randint(1, 2), activation, rng.random() < 0.5
@@ -315,6 +335,8 @@ def examples():
             yield from _pools(shape, dtype, turn % 3 == 1, activation)
         if len(shape) == 4:
             yield from _depthwise(shape, dtypes[turn % 3], 1 + turn % 2, activation)
+    for turn, shape in enumerate([(3, 9, 7, 16), (2, 301, 21), (2, 4, 5, 6, 36), (2, 7, 11, 264)]):
+        yield from resamplings(shape, dtypes[turn % 3])
     for channels in (64, 320):  # Whose halves a thread takes together.
         yield from _pools((2, 9, 8, channels), jnp.bfloat16, channels == 64, Activation())
     yield from _depthwise_with_prologue((3, 19, 21, 20), jnp.bfloat16, 3, 1, Activation("relu6"), False)

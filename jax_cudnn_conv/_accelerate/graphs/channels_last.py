@@ -5,19 +5,16 @@ needs its own layout. Afterwards these ops have images for operands:
 
     conv, moments    our passes
     sum              a sum over all pixels, and perhaps more
-    pool, upsample, zero_pad, join, and the elementwise ones
+    pool, upsample, resample, constant_pad, bordered, join, and the elementwise ones
 """
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from ..._passes.base import FLOAT_TYPES
-from ..._passes.geometry import Geometry
 from ..._primitive.primitive import run_pass
 from . import numbers, windows
 from .broadcasts import Broadcasts, broadcasting
@@ -74,15 +71,17 @@ class _Rewriter:
         if node.op not in windows.RULES or result.dtype not in FLOAT_TYPES:
             return None
         operands = windows.images_of(node)
-        is_alike = all(x in self.layouts and self.layouts[x] == layout.resized(x.shape) for x in operands)
+        wanted = [layout.resized(x.shape) for x in operands]
         # A part of a concatenation may have one channel, and then its layout does not say where that is.
-        if not is_alike:
+        is_alike = all(x in self.layouts and self.layouts[x] == own for x, own in zip(operands, wanted))
+        # A lone operand may be another kind of image to what made it, such as a video and not its frames.
+        if not wanted[0] or (len(operands) > 1 and not is_alike):
             return None
-        found = windows.RULES[node.op](node, layout if node.op == "concatenate" else before)
+        found = windows.RULES[node.op](node, layout if node.op in ("concatenate", "pad") else wanted[0])
         if isinstance(found, str):
             node.refusal = found
             return None
-        images = [self.images[x] for x in operands]
+        images = [self._as_image(x, own) for x, own in zip(operands, wanted) if own]
         return define(result, found.op, images, found.function, node.origin, **found.params)
 
     def _pass(self, node: Node) -> None:
@@ -93,10 +92,7 @@ class _Rewriter:
             node.op, node.inputs = "moments", [self.images[x]]
             node.params["per_sample"] = pass_.per_sample
         elif pass_.name in ("fprop", "dgrad") and not (pass_.epilogue or pass_.wide):
-            image = self.images[x]
-            if pass_.op == "fprop" and image.op == "zero_pad":
-                pass_, image = _with_padding(pass_, image.node.params["pairs"]), image.operand
-            node.op, node.inputs[0], node.params["pass_"] = "conv", image, pass_
+            node.op, node.inputs[0] = "conv", self.images[x]
             node.apply = functools.partial(run_pass, pass_)
 
     def _sum(self, node: Node) -> None:
@@ -148,14 +144,6 @@ class _Finish:
             samples = self.layout.image[0]
             sums = jnp.broadcast_to(sums / samples, (samples, *sums.shape))
         return self.layout.finish_sum(self.axes, sums)
-
-
-def _with_padding(conv: Any, pairs: Sequence[tuple[int, int]]) -> Any:
-    axes = [
-        axis._replace(size=axis.size - before - after, before=axis.before + before, after=axis.after + after)
-        for axis, (before, after) in zip(conv.geometry.axes, pairs)
-    ]
-    return dataclasses.replace(conv, geometry=Geometry.of(axes, conv.geometry.groups))
 
 
 def make_channels_last(graph: Graph) -> None:

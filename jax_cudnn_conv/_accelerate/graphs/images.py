@@ -5,6 +5,8 @@ that keeps pixels and channels apart. Images that no convolution touches are tak
 """
 
 import collections
+import heapq
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,7 +23,8 @@ from .windows import RULES
 
 Step = Callable[[Layout], Layout | None]
 
-_ON_PIXELS = ("reduce_sum", "reduce_window_max", "reduce_window_sum", "repeat")
+_ON_PIXELS = ("reduce_sum", "reduce_window_max", "reduce_window_sum", "repeat", "resize")
+_ENLARGING = ("border", "pad", "repeat", "resize")
 
 
 def view(node: Node) -> tuple[Step, Step] | None:
@@ -81,6 +84,23 @@ def _earliest_form(value: Value, broadcasts: Broadcasts) -> Value:
     return value
 
 
+def _is_enlarged(value: Value) -> bool:
+    while view(value.node) or value.op == "convert_element_type":
+        value = value.operand
+    return value.op in _ENLARGING
+
+
+def _turn(value: Value, other: Value) -> int:
+    """How soon a layout spreads to a neighbour, which matters where a video's frames become a batch.
+
+    A convolution has the first claim on the padding and upsampling that it may take in. Otherwise two kinds
+    of images should meet at a reshape, and not inside a layer.
+    """
+    if other in value.node.inputs and _is_enlarged(other):
+        return 1
+    return 2 if len(other.shape) == len(value.shape) else 3
+
+
 def find_layouts(graph: Graph, broadcasts: Broadcasts) -> dict[Value, Layout]:
     nodes, layouts = graph.nodes(), {}
     neighbours: dict[Value, list[tuple[Value, Step]]] = collections.defaultdict(list)
@@ -90,15 +110,17 @@ def find_layouts(graph: Graph, broadcasts: Broadcasts) -> dict[Value, Layout]:
             neighbours[node.outputs[0]].append((x, backwards))
 
     def spread(seeds: list[Value]) -> None:
-        # Each value comes with how to find its layout, and from what.
-        pending = collections.deque[Any]((value, Layout.channels_last, value.shape) for value in seeds)
+        # Each value comes with its place in the queue, how to find its layout, and from what.
+        arrivals = itertools.count()
+        pending: list[Any] = [((0, next(arrivals)), v, Layout.channels_last, v.shape) for v in seeds]
         while pending:
-            value, step, source = pending.popleft()
+            _, value, step, source = heapq.heappop(pending)
             if value in layouts or not _has_pixels(value) or broadcasts.undone(value) is not value:
                 continue
             if (layout := step(source)) and _may_be_image(value, layout):
                 layouts[value] = layout
-                pending.extend((other, step, layout) for other, step in neighbours[value])
+                for other, step in neighbours[value]:
+                    heapq.heappush(pending, ((_turn(value, other), next(arrivals)), other, step, layout))
 
     spread([value for node in nodes if node.op == "jcc_pass" for value in _images_of_pass(node)])
     for node in nodes:

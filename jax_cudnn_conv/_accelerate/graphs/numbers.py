@@ -1,4 +1,4 @@
-"""Works out a graph's small constants in NumPy: scalars, and tables of indices."""
+"""Works out a graph's small constants in NumPy: scalars, and tables of indices or weights."""
 
 from collections.abc import Callable
 from typing import Any
@@ -45,29 +45,46 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
     "sub": np.subtract,
 }
-_OTHERS = {"constant", "iota", "broadcast_in_dim", "reshape"}
+_ON_WHOLE_ARRAYS: dict[str, Callable[..., Any]] = {
+    "concatenate": lambda params, *parts: np.concatenate(parts, params["dimension"]),
+    "reduce_sum": lambda params, x: x.sum(tuple(params["axes"])),
+    "slice": lambda params, x: x[
+        tuple(map(slice, params["start_indices"], params["limit_indices"], params["strides"] or [1] * x.ndim))
+    ],
+    "stack": lambda params, *parts: np.stack(parts, params["axis"]),
+}
+_OTHERS = {"constant", "iota", "broadcast_in_dim", "reshape", "squeeze", *_ON_WHOLE_ARRAYS}
 
 
-def _rearranged(node: Node, x: np.ndarray) -> np.ndarray:
+def _rearranged(node: Node, x: np.ndarray, largest: int) -> np.ndarray:
     """An array of equal values stays one number, so it fits any shape."""
     (result,) = node.outputs
     if x.size == 1:
         return x.reshape(())
-    if x.shape != node.inputs[0].shape or result.size > _LARGEST_TABLE or node.params.get("dimensions"):
+    if x.shape != node.inputs[0].shape or result.size > largest:
         raise _Unknown
-    if node.op == "reshape":
+    if node.op == "reshape" and node.params.get("dimensions"):
+        raise _Unknown
+    if node.op in ("reshape", "squeeze"):
         return x.reshape(result.shape)
     new_axes = set(range(len(result.shape))) - set(node.params["broadcast_dimensions"])
     return np.broadcast_to(np.expand_dims(x, tuple(new_axes)), result.shape)
 
 
-def _apply(node: Node, operands: list[np.ndarray]) -> Any:
+def _apply(node: Node, operands: list[np.ndarray], largest: int) -> Any:
     (result,), params = node.outputs, node.params
     if node.op == "constant":
         return jax.device_get(params["array"])
     if node.op == "iota":
         return np.indices(result.shape)[params["dimension"]]
-    return _FUNCTIONS[node.op](*operands) if node.op in _FUNCTIONS else _rearranged(node, *operands)
+    if node.op in _ON_WHOLE_ARRAYS:
+        if max(value.size for value in (*node.inputs, result)) > largest:
+            raise _Unknown
+        whole = (np.broadcast_to(x, value.shape) for x, value in zip(operands, node.inputs))
+        return _ON_WHOLE_ARRAYS[node.op](params, *whole)
+    return (
+        _FUNCTIONS[node.op](*operands) if node.op in _FUNCTIONS else _rearranged(node, operands[0], largest)
+    )
 
 
 def _compute(target: Value, largest: int) -> np.ndarray:
@@ -82,9 +99,8 @@ def _compute(target: Value, largest: int) -> np.ndarray:
     arrays: dict[Value, np.ndarray] = {}
     for node in in_order([target.node], needs):
         (result,) = node.outputs
-        arrays[result] = np.asarray(_apply(node, [arrays[value] for value in node.inputs])).astype(
-            result.dtype
-        )
+        operands = [arrays[value] for value in node.inputs]
+        arrays[result] = np.asarray(_apply(node, operands, largest)).astype(result.dtype)
     return arrays[target]
 
 

@@ -1,21 +1,24 @@
 """The nodes that change an image's size, as nodes on channels-last images.
 
-A rule takes the node and its first operand's layout. It returns what defines the result as an image, or
-else the reason why it cannot.
+A rule takes the node and its operand's layout, or its result's if it only adds to that. It returns what
+defines the result as an image, or else the reason why it cannot.
 """
 
-import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
+from jax import Array, lax
 
 from ..._base.options import current_options
+from ..._fusion import labels
 from ..._fusion.chain import Chain, Operands
 from ..._fusion.strategies import run_chain
-from ..._passes.conv import pad_spatial
 from ..._passes.geometry import Axis, Geometry
 from ..._passes.pool import MOST_MAX_POOL_TAPS, MaxPool, SumPool
+from ..._passes.resample import Resample, Taps
+from ..._primitive.primitive import run_pass
 from . import numbers
 from .graph import Node, Value
 from .layout import Layout
@@ -44,10 +47,22 @@ def _spatial(layout: Layout, by_axis: Sequence[Setting], neutral: Setting) -> li
     return settings
 
 
+def running(chain: Chain) -> Callable[[Array], Array]:
+    return lambda x: run_chain(chain, Operands([x])).y
+
+
+def resampling(what: str, pass_: Resample) -> Callable[[Array], Array]:
+    def run(x: Array) -> Array:
+        with labels.fused(what, "resampling"):
+            return run_pass(pass_, x)[0]
+
+    return run
+
+
 def _alone(op: str, chain: Chain) -> Definition | str:
     if chain.options.implementation == "cudnn":
         return ONLY_CONVOLUTIONS
-    return Definition(op, lambda x: run_chain(chain, Operands([x])).y, {"chain": chain})
+    return Definition(op, running(chain), {"chain": chain})
 
 
 def _pool(node: Node, layout: Layout) -> Definition | str:
@@ -76,12 +91,43 @@ def _upsample(node: Node, layout: Layout) -> Definition | str:
     )
 
 
+def _as_resampling(node: Node, layout: Layout) -> Resample | str:
+    axes = _spatial(layout, [node.params["taps"].get(axis) for axis in range(len(layout.axes))], None)
+    if axes is None:
+        return _NOT_SPATIAL
+    if current_options().implementation == "cudnn":
+        return ONLY_CONVOLUTIONS
+    axes = [taps or Taps.identity(size) for taps, size in zip(axes, layout.image[1:])]
+    return Resample(axes=tuple(axes), options=current_options())
+
+
+def _resize(node: Node, layout: Layout) -> Definition | str:
+    if isinstance(pass_ := _as_resampling(node, layout), str):
+        return pass_
+    return Definition("resample", resampling("resize", pass_), {"pass_": pass_})
+
+
+def _border(node: Node, layout: Layout) -> Definition | str:
+    """It stays as it was written, until its neighbours are known."""
+    if isinstance(pass_ := _as_resampling(node, layout), str):
+        return pass_
+    after, as_written = layout.resized(node.outputs[0].shape), node.apply
+    assert after
+    return Definition(
+        "bordered", lambda x: after.as_image(*as_written(layout.from_image(x))), {"pass_": pass_}
+    )
+
+
 def _pad(node: Node, layout: Layout) -> Definition | str:
     widths = _spatial(layout, [tuple(map(int, width)) for width in node.params["padding_config"]], (0, 0, 0))
-    if widths is None or numbers.scalar(node.inputs[1]) != 0 or any(min(w) < 0 or w[2] for w in widths):
-        return "it does more than put zeros around the pixels"
-    pairs = [(before, after) for before, after, _ in widths]
-    return Definition("zero_pad", functools.partial(pad_spatial, pairs=pairs), {"pairs": pairs})
+    fill = numbers.scalar(node.inputs[1])
+    if widths is None or fill not in (0, -math.inf) or any(min(w) < 0 or w[2] for w in widths):
+        return "it does more than put zeros or minus infinity around the pixels"
+
+    def pad(x: Array) -> Array:
+        return lax.pad(x, jnp.asarray(fill, x.dtype), [(0, 0, 0), *widths, (0, 0, 0)])
+
+    return Definition("constant_pad", pad, {"pairs": [width[:2] for width in widths], "fill": fill})
 
 
 def _join(node: Node, layout: Layout) -> Definition | str:
@@ -94,10 +140,12 @@ RULES: dict[str, Callable[[Node, Layout], Definition | str]] = {
     "reduce_window_max": _pool,
     "reduce_window_sum": _pool,
     "repeat": _upsample,
+    "resize": _resize,
     "pad": _pad,
+    "border": _border,
     "concatenate": _join,
 }
 
 
 def images_of(node: Node) -> list[Value]:
-    return node.inputs[:1] if node.op == "pad" else node.inputs
+    return node.inputs[:1] if node.op in ("pad", "resize") else node.inputs

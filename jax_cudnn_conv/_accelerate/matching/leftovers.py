@@ -1,4 +1,4 @@
-"""Labels the norms and pools that stay with XLA, each with the reason, for `explain`."""
+"""Labels the norms, pools and resizes that stay with XLA, each with the reason, for `explain`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,6 +29,8 @@ def _leads_to_a_root(node: Node, users: Users) -> bool:
 def _kind(node: Node, users: Users) -> str | None:
     if node.op in ("reduce_window_max", "reduce_window_sum") and node.inputs[0].op != "broadcast_in_dim":
         return "pool"
+    if node.op == "resize" or (node.op == "dot_general" and node.refusal):
+        return "resize"
     is_sum = node.op in ("sum", "reduce_sum") and len(node.inputs[0].shape) > 2
     return "norm" if is_sum and _sums_squares(node) and _leads_to_a_root(node, users) else None
 

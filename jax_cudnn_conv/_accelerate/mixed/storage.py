@@ -21,7 +21,7 @@ _SELECTING = frozenset(
     """copy dynamic_slice name reduce_max reduce_min reshape reshard rev sharding_constraint slice split
     squeeze stack stop_gradient transpose unstack""".split()  # noqa: SIM905
 )
-_RESIZING = {"concatenate", "pad", "reduce_window_max", "repeat"}
+_RESIZING = {"border", "concatenate", "pad", "reduce_window_max", "repeat", "resize"}
 _FOLLOWED = _SELECTING | _RESIZING | {"broadcast_in_dim", "gather", "reduce_sum", "reduce_window_sum", "tile"}
 # Their results, such as probabilities near 1, may need every digit. So may statistics.
 _DELICATE = {"cos", "erf", "erfc", "exp", "expm1", "log", "log1p", "logistic", "sigmoid", "sin", "tanh"}
