@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from .._base.errors import UnsupportedError
@@ -114,7 +115,7 @@ class OwnKernels(Backend):
             call.compile_ahead(workspace, pass_.options.cache_dir)
 
         def run(*operands: Array) -> list[Array]:
-            arrays = [*(v.astype(_type_taken(v)) for v in operands), *pass_.tables().values()]
-            return call(arrays, workspace, pass_.overwrites)
+            tables = map(jnp.asarray, pass_.tables().values())
+            return call([*(v.astype(_type_taken(v)) for v in operands), *tables], workspace, pass_.overwrites)
 
         return run

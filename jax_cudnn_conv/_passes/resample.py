@@ -15,6 +15,8 @@ from .geometry import ceil_div
 from .norm import PerChannelPass
 from .shards import Shard
 
+TYPES = (jnp.float16, jnp.bfloat16, jnp.float32)  # No wider than a tap's weight.
+
 _TAP = np.dtype([("source", np.int32), ("weight", np.float32)])  # As in cpp/kernels/resample/args.h.
 _NO_TAP = np.array((-1, 0), _TAP)
 

@@ -137,7 +137,7 @@ def test_resizing_in_half_types():
 @pytest.mark.parametrize("between", [aligning_corners, lambda x: pad(x, "wrap")])
 def test_mixed_precision_resamples_in_the_half_type(between):
     def f(x, w):
-        return conv(between(conv(x, w)), w)
+        return conv(between(conv(x, w))[None][0], w)  # Equinox adds an axis for each layer.
 
     mixed = jcc.fuse(f, dtype=jnp.bfloat16)
     with jax.default_matmul_precision("default"):

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from ..._passes.base import FLOAT_TYPES
-from ..._passes.resample import Taps
+from ..._passes.resample import TYPES, Taps
 from . import numbers
 from .graph import Graph, Node, Users, Value, define, nodes_between, run
 
@@ -49,9 +49,7 @@ class _Copies:
             return _Copy(source, [v[::-1] if i in params["dimensions"] else v for i, v in enumerate(indices)])
         if node.op == "repeat":
             return _Copy(source, list(map(np.repeat, indices, params["factors"])))
-        strides = params["strides"] or [1] * len(indices)
-        slices = map(slice, params["start_indices"], params["limit_indices"], strides)
-        return _Copy(source, [along[part] for along, part in zip(indices, slices)])
+        return _Copy(source, [along[part] for along, part in zip(indices, numbers.slices(params))])
 
     def _joined(self, node: Node) -> _Copy | None:
         axis, parts = node.params["dimension"], [self.of(x) for x in node.inputs if x.size]
@@ -106,10 +104,12 @@ def find_borders(graph: Graph) -> None:
     copies, users, candidates = _Copies(), graph.users(), []
     for node in filter(_is_of_images, graph.nodes()):
         copy = copies.visit(node)
-        if node.op == "concatenate" and copy:
-            candidates.append((node, copy))
-        elif node.op == "concatenate":
+        if node.op != "concatenate":
+            continue
+        if not copy:
             _read_zeros(node)
+        elif copy.source.dtype in TYPES:
+            candidates.append((node, copy))
     replaced: set[Node] = set()
     for node, copy in reversed(candidates):
         if node not in replaced:

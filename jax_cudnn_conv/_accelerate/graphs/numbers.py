@@ -24,6 +24,12 @@ def _divide(a: Any, b: Any) -> Any:
     return a / b if jnp.issubdtype(a.dtype, jnp.floating) else np.trunc(a / b)
 
 
+def slices(params: dict[str, Any]) -> tuple[slice, ...]:
+    """What a "slice" with these parameters takes along each axis."""
+    starts = params["start_indices"]
+    return tuple(map(slice, starts, params["limit_indices"], params["strides"] or [1] * len(starts)))
+
+
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["convert_element_type", "copy", "pvary", "reshard", "stop_gradient"], _same),
     **{name: getattr(np, name) for name in ("abs", "add", "floor", "sign", "sqrt", "square")},
@@ -45,13 +51,12 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
     "sub": np.subtract,
 }
-_ON_WHOLE_ARRAYS: dict[str, Callable[..., Any]] = {
-    "concatenate": lambda params, *parts: np.concatenate(parts, params["dimension"]),
-    "reduce_sum": lambda params, x: x.sum(tuple(params["axes"])),
-    "slice": lambda params, x: x[
-        tuple(map(slice, params["start_indices"], params["limit_indices"], params["strides"] or [1] * x.ndim))
-    ],
-    "stack": lambda params, *parts: np.stack(parts, params["axis"]),
+# Each takes a node's parameters and the list of its operands.
+_ON_WHOLE_ARRAYS: dict[str, Callable[[Any, Any], Any]] = {
+    "concatenate": lambda params, parts: np.concatenate(parts, params["dimension"]),
+    "reduce_sum": lambda params, operands: operands[0].sum(tuple(params["axes"])),
+    "slice": lambda params, operands: operands[0][slices(params)],
+    "stack": lambda params, parts: np.stack(parts, params["axis"]),
 }
 _OTHERS = {"constant", "iota", "broadcast_in_dim", "reshape", "squeeze", *_ON_WHOLE_ARRAYS}
 
@@ -80,8 +85,8 @@ def _apply(node: Node, operands: list[np.ndarray], largest: int) -> Any:
     if node.op in _ON_WHOLE_ARRAYS:
         if max(value.size for value in (*node.inputs, result)) > largest:
             raise _Unknown
-        whole = (np.broadcast_to(x, value.shape) for x, value in zip(operands, node.inputs))
-        return _ON_WHOLE_ARRAYS[node.op](params, *whole)
+        whole = [np.broadcast_to(x, value.shape) for x, value in zip(operands, node.inputs)]
+        return _ON_WHOLE_ARRAYS[node.op](params, whole)
     return (
         _FUNCTIONS[node.op](*operands) if node.op in _FUNCTIONS else _rearranged(node, operands[0], largest)
     )

@@ -7,13 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..._passes.resample import Taps
+from ..._passes.resample import TYPES, Taps
 from . import numbers
 from .graph import Graph, Node, Value, define, in_order
 
 _LARGEST_MATRIX = 2**22
 _MOST_TAPS = 4  # For each pixel of the longer side, as a cubic has.
-_TYPES = (jnp.float16, jnp.bfloat16, jnp.float32)  # A tap's weight is a float32.
 
 
 def _is_made_from_indices(matrix: Value) -> bool:
@@ -44,7 +43,7 @@ def _read(node: Node, side: int) -> None:
     if batch or len(summed[0]) != 1 or len(matrix.shape) != 2 or len(x.shape) < 3 or x.is_constant:
         return
     (summed_axis,), (axis,) = summed[side], summed[1 - side]
-    is_plain = x.dtype == matrix.dtype == y.dtype and y.dtype in _TYPES and not y.is_weakly_typed
+    is_plain = x.dtype == matrix.dtype == y.dtype and y.dtype in TYPES and not y.is_weakly_typed
     if not (is_plain and y.size and x.shape[axis] > 1 and _is_made_from_indices(matrix)):
         return
     # The result's axes are the first operand's that are left, and then the second's.

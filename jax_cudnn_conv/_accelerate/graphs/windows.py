@@ -92,12 +92,12 @@ def _upsample(node: Node, layout: Layout) -> Definition | str:
 
 
 def _as_resampling(node: Node, layout: Layout) -> Resample | str:
-    axes = _spatial(layout, [node.params["taps"].get(axis) for axis in range(len(layout.axes))], None)
-    if axes is None:
+    given = _spatial(layout, [node.params["taps"].get(axis) for axis in range(len(layout.axes))], None)
+    if given is None:
         return _NOT_SPATIAL
     if current_options().implementation == "cudnn":
         return ONLY_CONVOLUTIONS
-    axes = [taps or Taps.identity(size) for taps, size in zip(axes, layout.image[1:])]
+    axes = [taps or Taps.identity(size) for taps, size in zip(given, layout.image[1:])]
     return Resample(axes=tuple(axes), options=current_options())
 
 
@@ -124,10 +124,12 @@ def _pad(node: Node, layout: Layout) -> Definition | str:
     if widths is None or fill not in (0, -math.inf) or any(min(w) < 0 or w[2] for w in widths):
         return "it does more than put zeros or minus infinity around the pixels"
 
-    def pad(x: Array) -> Array:
-        return lax.pad(x, jnp.asarray(fill, x.dtype), [(0, 0, 0), *widths, (0, 0, 0)])
+    pairs = [(before, after) for before, after, _ in widths]
 
-    return Definition("constant_pad", pad, {"pairs": [width[:2] for width in widths], "fill": fill})
+    def pad(x: Array) -> Array:
+        return lax.pad(x, jnp.asarray(fill, x.dtype), [(*pair, 0) for pair in [(0, 0), *pairs, (0, 0)]])
+
+    return Definition("constant_pad", pad, {"pairs": pairs, "fill": fill})
 
 
 def _join(node: Node, layout: Layout) -> Definition | str:

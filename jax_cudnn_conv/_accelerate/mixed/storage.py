@@ -46,6 +46,11 @@ def is_checkpoint_with_products(node: Node) -> bool:
     return is_checkpoint and holds(node.params["jaxpr"], products.is_cast)
 
 
+def _selects(node: Node) -> bool:
+    only_adds_axes = node.op == "broadcast_in_dim" and node.inputs[0].size == node.outputs[0].size
+    return only_adds_axes or node.op in _SELECTING
+
+
 def _is_small_sum_pool(node: Node) -> bool:
     return node.op == "reduce_window_sum" and math.prod(node.params["window_dimensions"]) <= _MOST_SUMMED_TAPS
 
@@ -142,7 +147,7 @@ class Storage:
         if self._descents.is_residual_sum(node) or self._adds_a_bias(node):
             return True
         is_stored = not self.stored.isdisjoint(node.outputs)
-        return is_stored and (node.op in _SELECTING or self._is_gate(node) or self._ends_an_average(node))
+        return is_stored and (_selects(node) or self._is_gate(node) or self._ends_an_average(node))
 
     def _adds_a_bias(self, node: Node) -> bool:
         large = self._descents.large_operands(node)
