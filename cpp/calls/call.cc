@@ -132,7 +132,7 @@ const std::vector<Kernel>& AllKernels() {
     std::vector<Kernel> kernels;
     for (const auto& family :
          {ProductKernels(), HaloDataKernels(), HaloFilterKernels(), SlidingKernels(), StripsKernels(),
-          NormKernels(), PoolKernels(), MendKernels(), TrialKernels()}) {
+          NormKernels(), PoolKernels(), ResampleKernels(), MendKernels(), TrialKernels()}) {
       kernels.insert(kernels.end(), family.begin(), family.end());
     }
     return kernels;

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from .._base.errors import UnsupportedError
@@ -71,9 +72,10 @@ def kernel_call(pass_: Pass, operands: Sequence[Any], configuration: str) -> nat
     gpu = hardware.target(pass_.options)
     if not gpu.has_nvrtc:
         raise UnsupportedError("our kernels need NVRTC")
+    types = {name: jax.ShapeDtypeStruct(v.shape, _type_taken(v)) for name, v in pass_.named(operands).items()}
     return native.KernelCall(
         _kernel_name(pass_, operands),
-        {name: jax.ShapeDtypeStruct(v.shape, _type_taken(v)) for name, v in pass_.named(operands).items()},
+        types | pass_.tables(),
         {result.name: result for result in pass_.results(*operands)},
         _settings(pass_),
         gpu,
@@ -115,6 +117,7 @@ class OwnKernels(Backend):
             call.compile_ahead(workspace, pass_.options.cache_dir)
 
         def run(*operands: Array) -> list[Array]:
-            return call([v.astype(_type_taken(v)) for v in operands], workspace, pass_.overwrites)
+            tables = map(jnp.asarray, pass_.tables().values())
+            return call([*(v.astype(_type_taken(v)) for v in operands), *tables], workspace, pass_.overwrites)
 
         return run

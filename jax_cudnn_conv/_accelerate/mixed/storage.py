@@ -21,7 +21,7 @@ _SELECTING = frozenset(
     """copy dynamic_slice name reduce_max reduce_min reshape reshard rev sharding_constraint slice split
     squeeze stack stop_gradient transpose unstack""".split()  # noqa: SIM905
 )
-_RESIZING = {"concatenate", "pad", "reduce_window_max", "repeat"}
+_RESIZING = {"border", "concatenate", "pad", "reduce_window_max", "repeat", "resize"}
 _FOLLOWED = _SELECTING | _RESIZING | {"broadcast_in_dim", "gather", "reduce_sum", "reduce_window_sum", "tile"}
 # Their results, such as probabilities near 1, may need every digit. So may statistics.
 _DELICATE = {"cos", "erf", "erfc", "exp", "expm1", "log", "log1p", "logistic", "sigmoid", "sin", "tanh"}
@@ -44,6 +44,11 @@ def is_widening(node: Node) -> bool:
 def is_checkpoint_with_products(node: Node) -> bool:
     is_checkpoint = node.eqn is not None and node.eqn.primitive is primitives.remat_p
     return is_checkpoint and holds(node.params["jaxpr"], products.is_cast)
+
+
+def _selects(node: Node) -> bool:
+    only_adds_axes = node.op == "broadcast_in_dim" and node.inputs[0].size == node.outputs[0].size
+    return only_adds_axes or node.op in _SELECTING
 
 
 def _is_small_sum_pool(node: Node) -> bool:
@@ -142,7 +147,7 @@ class Storage:
         if self._descents.is_residual_sum(node) or self._adds_a_bias(node):
             return True
         is_stored = not self.stored.isdisjoint(node.outputs)
-        return is_stored and (node.op in _SELECTING or self._is_gate(node) or self._ends_an_average(node))
+        return is_stored and (_selects(node) or self._is_gate(node) or self._ends_an_average(node))
 
     def _adds_a_bias(self, node: Node) -> bool:
         large = self._descents.large_operands(node)
