@@ -1,8 +1,11 @@
-"""Checks an installation: `python -m jax_cudnn_conv`."""
+"""Checks an installation, and on a GPU times a few blocks: `python -m jax_cudnn_conv`."""
 
 import argparse
+import itertools
 import platform
 import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jaxlib
@@ -10,7 +13,11 @@ import jaxlib
 import jax_cudnn_conv as jcc
 
 from ._backends import hardware, native
+from ._base.options import current_options
+from ._self_check.blocks import BLOCKS
 from ._self_check.checks import CHECKS
+from ._self_check.families import kernel_checks
+from ._tuning import dispatch
 
 
 def _describe() -> bool:
@@ -29,18 +36,45 @@ def _describe() -> bool:
     return True
 
 
-def main() -> int:
-    argparse.ArgumentParser("python -m jax_cudnn_conv", description=__doc__).parse_args()
-    if not _describe():
-        return 1
-    faults = 0
-    for name, check in CHECKS.items():
+def _check(checks: Mapping[str, Any]) -> bool:
+    passed = True
+    for name, check in checks.items():
         try:
             print(f"{name}: ok ({check.run()})")
         except (AssertionError, RuntimeError) as error:
             print(f"{name}: FAILED. {error}")
-            faults += 1
-    return int(faults > 0)
+            passed = False
+    return passed
+
+
+def _compare_blocks(dtypes: Sequence[str]) -> bool:
+    """Prints a table in Markdown, for a report."""
+    print(
+        "\n| block, with gradients | type | plain, ms | wrapped, ms | gain | difference |\n"
+        + 6 * "|---"
+        + "|"
+    )
+    passed = True
+    for (name, block), dtype in itertools.product(BLOCKS.items(), dtypes):
+        plain, wrapped, difference, agrees = block.run(dtype)
+        verdict = f"{difference:.0e}" if agrees else f"{difference:.0e}, FAILED"
+        print(
+            f"| {name} | {dtype} | {plain:.2f} | {wrapped:.2f} | {plain / wrapped:.2f}x | {verdict} |",
+            flush=True,
+        )
+        passed &= agrees
+    return passed
+
+
+def main() -> int:
+    argparse.ArgumentParser("python -m jax_cudnn_conv", description=__doc__).parse_args()
+    if not _describe():
+        return 1
+    passed = _check(CHECKS)
+    if dispatch.planned_platform(current_options()) == "cuda" and (gpu := hardware.gpu()):
+        passed &= _check(dict(kernel_checks()))
+        passed &= _compare_blocks(["float32", "bfloat16" if gpu.architecture >= 80 else "float16"])
+    return int(not passed)
 
 
 if __name__ == "__main__":

@@ -34,10 +34,11 @@ def group_norm_unet(layers, x):
 
 class Model(nn.Module):
     network: object
+    dtype: str
 
     @nn.compact
     def __call__(self, x):
-        return self.network(StockLayers(), x.astype(jnp.bfloat16))
+        return self.network(StockLayers(self.dtype), x.astype(self.dtype))
 
 
 def loss_curve(model, variables, patches):
@@ -65,15 +66,24 @@ def loss_curve(model, variables, patches):
     return np.reshape(jax.device_get(losses), (-1, WINDOW)).mean(1)
 
 
+def start(network, dtype):
+    patches, model = jnp.asarray(load_patches(1024, SIZE)), Model(network, dtype)
+    with jax.default_device(jax.devices("cpu")[0]):
+        variables = jax.device_get(jax.jit(model.init)(jax.random.key(0), np.zeros((1, SIZE, SIZE, 3))))
+    return model, variables, patches
+
+
+def wrapped_curve(model, variables, patches):
+    with jcc.options(search="heuristic"):
+        return loss_curve(jcc.accelerate(model), variables, patches)
+
+
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize("network", [resnet, group_norm_unet])
-def test_the_loss_follows_the_plain_models(network):
-    patches, model = jnp.asarray(load_patches(1024, SIZE)), Model(network)
-    with jax.default_device(jax.devices("cpu")[0]):
-        variables = jax.device_get(jax.jit(model.init)(jax.random.key(0), np.zeros((1, SIZE, SIZE, 3))))
-    plain = loss_curve(model, variables, patches)
-    with jcc.options(search="heuristic"):
-        ours = loss_curve(jcc.accelerate(model), variables, patches)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.05), ("float32", 0.02)])
+def test_the_loss_follows_the_plain_models(network, dtype, tolerance):
+    arguments = start(network, dtype)
+    plain = loss_curve(*arguments)
     assert plain[-1] < plain[0] / 3
-    np.testing.assert_allclose(ours, plain, rtol=0.05)
+    np.testing.assert_allclose(wrapped_curve(*arguments), plain, rtol=tolerance)
