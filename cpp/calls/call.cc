@@ -82,14 +82,17 @@ void Call::CheckAllTaken() const {
   }
 }
 
+Argument Call::GetCode(const std::string& setting) const {
+  return {settings_.text(setting), {settings_.text(setting + "_source")}};
+}
+
 Activation Call::GetActivation(const std::string& setting, Operands operands) const {
   constexpr int kMostOperands = 3;
   const int count = Number(setting + "_operands");
   if (count > (operands == Operands::kTaken ? kMostOperands : 0)) {
     throw Unsupported("the kernel has no room for " + std::to_string(count) + " operands of an activation");
   }
-  return {
-      {settings_.text(setting), {settings_.text(setting + "_source")}}, count, Number(setting + "_alpha")};
+  return {GetCode(setting), count, Number(setting + "_alpha")};
 }
 
 int Call::GetAxes(WindowAxis (&axes)[3]) const {
@@ -122,8 +125,9 @@ Shape ImageShape(int64_t batch, const WindowAxis (&axes)[3], int rank, int Windo
 const std::vector<Kernel>& AllKernels() {
   static const std::vector<Kernel> all = [] {
     std::vector<Kernel> kernels;
-    for (const auto& family : {ProductKernels(), HaloKernels(), SlidingKernels(), StripsKernels(),
-                               NormKernels(), PoolKernels(), MendKernels(), TrialKernels()}) {
+    for (const auto& family :
+         {ProductKernels(), HaloKernels(), SlidingKernels(), StripsKernels(), NormKernels(),
+          ChannelNormKernels(), PoolKernels(), MendKernels(), TrialKernels()}) {
       kernels.insert(kernels.end(), family.begin(), family.end());
     }
     return kernels;

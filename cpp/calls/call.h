@@ -82,6 +82,9 @@ class Call {
   int Sms() const { return Number("sms"); }
   const Limits& Device() const { return lasting_.limits; }
 
+  // The name that a setting gives, with the source that Python has written for it.
+  Argument GetCode(const std::string& setting) const;
+
   // Most kernels have no registers for an activation's operands.
   enum class Operands { kRefused, kTaken };
   Activation GetActivation(const std::string& setting = "activation",
@@ -124,6 +127,7 @@ struct Kernel {
 Launches Declare(const std::string& name, const std::string& configuration, Call& call);
 
 const std::vector<Kernel>& AllKernels();
+std::vector<Kernel> ChannelNormKernels();
 std::vector<Kernel> HaloKernels();
 std::vector<Kernel> MendKernels();
 std::vector<Kernel> NormKernels();

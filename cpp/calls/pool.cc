@@ -10,7 +10,7 @@ constexpr int kAccessBytes = 16, kMostLanes = 32;
 class PoolCall {
  public:
   // Takes the image that is read and the one that is written.
-  PoolCall(Call& call, bool backward) : backward_(backward) {
+  PoolCall(Call& call, bool backward) : walks_inputs_(backward) {
     const Array& in = call.Leading(backward ? "dy" : "x", 3);
     const int64_t batch = in.shape.front(), channels = in.shape.back();
     const int rank = call.GetAxes(args.axes);
@@ -38,16 +38,23 @@ class PoolCall {
                           tiling.BlocksDown(channels, call.Sms() * kResidentBlocks * kStreamingWaves));
   }
 
-  void TakeWinners(Call& call) {
+  void TakeWinners(Call& call, int most_taps) {
     args.winners = call.Take<uint8_t>("winners", DType::kU8, y);
-    if (1.0 * args.axes[0].kernel * args.axes[1].kernel * args.axes[2].kernel > kMostMaxPoolTaps) {
-      throw Unsupported("max pooling takes windows of at most 256 pixels");
+    if (1.0 * args.axes[0].kernel * args.axes[1].kernel * args.axes[2].kernel > most_taps) {
+      throw Unsupported("max pooling takes windows of at most " + std::to_string(most_taps) + " pixels");
     }
+  }
+
+  // For a backward kernel whose threads each take a pixel of y.
+  void WalkOverOutputs() {
+    walks_inputs_ = false;
+    pixels_ = Product(y) / args.channels;
+    tiling.blocks = std::min<int64_t>(tiling.blocks, CeilDiv(pixels_, tiling.BlockRows()));
   }
 
   // With several `parts`, the threads cover only the first part of the channels.
   Launch Gather(const KernelSource& source, int parts = 1) const {
-    auto size = [&](int i) { return Divisor(backward_ ? args.axes[i].input : args.axes[i].output); };
+    auto size = [&](int i) { return Divisor(walks_inputs_ ? args.axes[i].input : args.axes[i].output); };
     auto stride = [&](int i) { return Divisor(args.axes[i].stride); };
     const PoolPixels pixels{args, {size(0), size(1), size(2)}, {stride(0), stride(1), stride(2)}, pixels_};
     Tiling of_part = tiling;
@@ -61,16 +68,18 @@ class PoolCall {
   Shape y;
 
  private:
-  bool backward_;
-  uint32_t pixels_;  // Of the result.
+  bool walks_inputs_;
+  uint32_t pixels_;  // Those that the threads walk over.
 };
 
+template <bool kShared>
 Launches Max(Call& call) {
   PoolCall pool(call, false);
   PoolArgs& args = pool.args;
-  pool.TakeWinners(call);
+  pool.TakeWinners(call, kShared ? kMostSharedTaps : kMostMaxPoolTaps);
+  const Argument rule = Apply(kShared ? "Ties" : "Contest", {pool.type, pool.tiling.width});
   if (!call.Has("vectors")) {
-    return {pool.Gather(Instance("pool/max.cuh", "MaxPoolKernel", {pool.type, pool.tiling.width}))};
+    return {pool.Gather(Instance("pool/max.cuh", "MaxPoolKernel", {pool.type, pool.tiling.width, rule}))};
   }
   const Activation activation = call.GetActivation();
   args.per_sample = call.Flag("per_sample");
@@ -79,7 +88,7 @@ Launches Max(Call& call) {
   args.vectors = call.Take("vectors", AccumulatorType(pool.type), shape);
   args.alpha = activation.alpha;
   return {pool.Gather(Instance("pool/max.cuh", "NormMaxPoolKernel",
-                               {pool.type, pool.tiling.width, activation.For(pool.type)}))};
+                               {pool.type, pool.tiling.width, rule, activation.For(pool.type)}))};
 }
 
 bool HalvesPlanes(const PoolArgs& args) {
@@ -94,7 +103,7 @@ bool HalvesPlanes(const PoolArgs& args) {
 Launches MaxBackward(Call& call) {
   PoolCall pool(call, true);
   const PoolArgs& args = pool.args;
-  pool.TakeWinners(call);
+  pool.TakeWinners(call, kMostMaxPoolTaps);
   auto kernel = [&](const char* name) {
     return Instance("pool/max_backward.cuh", name, {pool.type, pool.tiling.width});
   };
@@ -105,6 +114,19 @@ Launches MaxBackward(Call& call) {
   tiling.blocks = std::min<int64_t>(tiling.blocks, CeilDiv(count, tiling.BlockRows()));
   return {{kernel("HalvingMaxPoolBackwardKernel"), tiling.Grid(args.channels), tiling.Block(),
            Squares{args, squares(1), squares(2), count}}};
+}
+
+Launches SharedMaxBackward(Call& call) {
+  PoolCall pool(call, true);
+  pool.TakeWinners(call, kMostSharedTaps);
+  for (const WindowAxis& axis : pool.args.axes) {
+    if (axis.stride != axis.kernel || axis.before + axis.input > axis.output * axis.stride) {
+      throw Unsupported("ties share only where the windows cover each pixel once");
+    }
+  }
+  pool.WalkOverOutputs();
+  return {
+      pool.Gather(Instance("pool/ties.cuh", "SharedMaxPoolBackwardKernel", {pool.type, pool.tiling.width}))};
 }
 
 template <bool kBackward>
@@ -155,8 +177,10 @@ Launches BoxSum(Call& call) {
 
 std::vector<Kernel> PoolKernels() {
   return {{"box_sum", "", BoxSum},
-          {"max_pool", "", Max},
+          {"max_pool", "", Max<false>},
           {"max_pool_backward", "", MaxBackward},
+          {"shared_max_pool", "", Max<true>},
+          {"shared_max_pool_backward", "", SharedMaxBackward},
           {"sum_pool", "", Sum<false>},
           {"sum_pool_backward", "", Sum<true>}};
 }

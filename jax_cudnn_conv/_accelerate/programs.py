@@ -14,6 +14,8 @@ from .graphs.activations import find_activations
 from .graphs.channels_last import make_channels_last
 from .graphs.regions import read_custom_functions
 from .graphs.repeats import find_repeats
+from .graphs.reshaped_pools import find_reshaped_pools
+from .matching.channel_norms import replace_channel_norms
 from .matching.hidden_layers import join_hidden_layers
 from .matching.leftovers import label_leftovers
 from .matching.prologues import add_prologues
@@ -28,8 +30,10 @@ _STEPS = (
     read_custom_functions,
     find_activations,
     find_repeats,
+    find_reshaped_pools,
     narrow,
     make_channels_last,
+    replace_channel_norms,
     replace_chains,
     add_prologues,
     hand_on_skips,

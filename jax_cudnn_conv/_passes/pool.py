@@ -61,7 +61,10 @@ class MaxPool(NormPass):
         x = operands[0]
         if self.normalises:
             x = activated(self.activation, *operands).astype(x.dtype)
-        y, *later = _taps(self.geometry, x, -np.inf)
+        return self._contest(list(_taps(self.geometry, x, -np.inf)))
+
+    def _contest(self, taps: Sequence[Array]) -> list[Array]:
+        y, *later = taps
         winners = jnp.zeros_like(y, np.uint8)
         for tap, values in enumerate(later, 1):
             wins = ~(values <= y) & ~jnp.isnan(y)
@@ -96,9 +99,12 @@ class MaxPoolBackward(PerChannelPass):
         dy, winners = operands
         wide = dy.astype(accumulator_type(dy.dtype))
         like = jnp.zeros_like(wide, shape=self.results(dy)[0].shape)
-        by_tap = [jnp.where(winners == np.uint8(tap), wide, 0) for tap in range(self.geometry.taps)]
+        by_tap = self._by_tap(wide, winners)
         (dx,) = jax.linear_transpose(lambda x: list(_taps(self.geometry, x, 0)), like)(by_tap)
         return [dx.astype(dy.dtype)]
+
+    def _by_tap(self, dy: Array, winners: Array) -> list[Array]:
+        return [jnp.where(winners == np.uint8(tap), dy, 0) for tap in range(self.geometry.taps)]
 
     def on_shards(self, run: RunPass, *operands: Shard) -> list[Array]:
         (geometry, dy), (_, winners) = (outputs_with_halos(self.geometry, shard) for shard in operands)

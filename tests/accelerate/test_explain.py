@@ -21,7 +21,7 @@ class Block(nn.Module):
     def __call__(self, x):
         for name in ("first", "second"):
             x = nn.relu(nn.BatchNorm(False)(nn.Conv(4, (3, 3), name=name)(x)))
-        return nn.LayerNorm()(x)
+        return nn.LayerNorm(reduction_axes=2)(x)
 
 
 def step_of(model):
@@ -34,7 +34,7 @@ VARIABLES = jax.eval_shape(Block().init, jax.random.key(0), X)
 def test_it_opens_with_totals_and_names_the_layers():
     explanation = jcc.explain(step_of(jcc.accelerate(Block())), VARIABLES)
     assert explanation.fused == {("conv, batch norm, relu", "norm passes"): 2}
-    assert [(kind, "layer and RMS" in reason) for kind, reason in explanation.left] == [("norm", True)]
+    assert [(kind, "over neither" in reason) for kind, reason in explanation.left] == [("norm", True)]
     assert [row.layer.split("/")[-1] for row in explanation.rows if row.operation == "fprop"] == [
         "first",
         "second",

@@ -231,7 +231,6 @@ NEAR_MISSES = {
     "a stopped mean": (stopped, ["batch norm, relu"]),
     "a stopped input": (lambda x, w, v: x / lax.stop_gradient(x).std((0, 1, 2)), []),
     "the statistics have gradients": (with_its_statistics, ["conv, batch norm, relu"]),
-    "layer norm": (lambda x, w, v: relu(standardise(x, -1)), []),
     "over the rows only": (lambda x, w, v: relu(standardise(x, (0, 1))), []),
     "another image's statistics": (lambda x, w, v: conv(x, w) / x.std((0, 1, 2)), ["conv, scale and shift"]),
     "a third moment": (lambda x, w, v: x * (x**3).mean((0, 1, 2)), []),
@@ -248,7 +247,6 @@ NEAR_MISSES = {
         lambda x, w, v: lax.reduce_window(x, -np.inf, lax.max, (1, 1, 2, 2), (1,) * 4, "VALID"),
         [],
     ),
-    "ties that share": (lambda x, w, v: relu(x).reshape(3, 3, 2, 2, 2, 8).max((2, 4)), []),
     "a falling activation before a pool": (
         lambda x, w, v: max_pool(silu(conv(x, w))),
         ["conv, silu", "max pool"],

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P, lax
+from support.changed_blocks import in_windows
 from support.frameworks import FRAMEWORKS, KERNEL_SHAPE
 from support.fusing import AROUND, KERNEL, VECTOR, X, chains, max_pool, standardise, upsample
 from support.meshes import make_mesh, place
@@ -18,6 +19,7 @@ from support.programs import NHWC, on_cpu, random
 from support.programs import lax_conv as conv
 
 import jax_cudnn_conv as jcc
+from jax_cudnn_conv._base.jax_internals import all_equations
 
 mixed = functools.partial(jcc.fuse, dtype=jnp.bfloat16)
 
@@ -186,6 +188,21 @@ def test_what_is_sensitive_is_not_rounded(name):
 
     args = np.ones((2, 4, 4, 8), np.float32), np.full((8, 8), 1.5, np.float32)
     assert error(jax.jit(mixed(f))(*args), on_cpu(f, *args)) < 0.01
+
+
+BETWEEN_LAYERS = {
+    "layer norm": (lambda z, v: standardise(z, -1) * v, "channel_norm"),
+    "max pool by reshape": (lambda z, v: in_windows(z).max((2, 4)) * v, "shared_max_pool"),
+    "mean pool by reshape": (lambda z, v: in_windows(z).mean((2, 4)) * v, "sum_pool"),
+}
+
+
+@pytest.mark.parametrize("name", BETWEEN_LAYERS)
+def test_a_pass_between_layers_reads_and_writes_the_half_type(name):
+    between, kernel = BETWEEN_LAYERS[name]
+    traced = jax.make_jaxpr(mixed(lambda x, w, v: conv(between(conv(x, w) + v, v), w)))(X, KERNEL, VECTOR)
+    (eqn,) = (e for e in all_equations(traced.jaxpr) if getattr(e.params.get("pass_"), "name", "") == kernel)
+    assert eqn.invars[0].aval.dtype == eqn.outvars[0].aval.dtype == jnp.bfloat16
 
 
 def test_bilinear_resizing_between_layers_is_in_the_half_type():

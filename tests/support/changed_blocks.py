@@ -37,6 +37,15 @@ def group_norm(x, v, at):
     return norm(x.reshape(*x.shape[:-1], 2, -1), v.reshape(2, -1), at, (1, 2, 4)).reshape(x.shape)
 
 
+def length_norm(x, v, at):
+    return at(x / at(jnp.maximum(jnp.sqrt(at(at(x * x).sum(-1, keepdims=True))), 1e-3))) * at(v)
+
+
+def in_windows(x):
+    batch, height, width, channels = x.shape
+    return x.reshape(batch, height // 2, 2, width // 2, 2, channels)
+
+
 def gate(x, v, at):
     return x * at(sigmoid(at(at(x).mean((1, 2), keepdims=True)) * v))
 
@@ -70,6 +79,10 @@ BLOCKS = {
     ),
     "learned slope": lambda x, w, v, act, at: (lambda y: jnp.where(y > 0, act(y), at(v) * y))(norm(x, v, at)),
     "channels first": channels_first,
+    "layer norm": lambda x, w, v, act, at: at(act(norm(at(conv(x, w) + v), v, at, -1))) + x,
+    "length norm": lambda x, w, v, act, at: at(conv(act(length_norm(x, v, at)), w)) + x,
+    "reshaped max pool": lambda x, w, v, act, at: at(in_windows(at(act(x)))).max((2, 4)),
+    "reshaped mean pool": lambda x, w, v, act, at: at(at(in_windows(at(act(x)))).mean((2, 4))),
 }
 
 

@@ -1,6 +1,7 @@
 """Examples of every pass that our kernels run, each with its operands."""
 
 import dataclasses
+import functools
 import random
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from jax_cudnn_conv._base.options import Options
 from jax_cudnn_conv._passes.activations import NAMES, OWN, Activation
 from jax_cudnn_conv._passes.base import Pass, accumulator_type
 from jax_cudnn_conv._passes.box_sum import BoxSum
+from jax_cudnn_conv._passes.channel_norm import ChannelNorm, ChannelNormBackward
 from jax_cudnn_conv._passes.conv import ConvPass, Epilogue
 from jax_cudnn_conv._passes.gate import GateBackwardReduce, Squeeze
 from jax_cudnn_conv._passes.geometry import Axis, Geometry
@@ -22,8 +24,10 @@ from jax_cudnn_conv._passes.mend import Mend
 from jax_cudnn_conv._passes.norm import Apply, BackwardApply, BackwardReduce, Statistics
 from jax_cudnn_conv._passes.pool import MaxPool, SumPool
 from jax_cudnn_conv._passes.scalar import terms
+from jax_cudnn_conv._passes.scalar.pixel_program import PixelReader, make_pixel_program
 from jax_cudnn_conv._passes.scalar.program import make_program
 from jax_cudnn_conv._passes.scalar.reading import Reader
+from jax_cudnn_conv._passes.shared_max_pool import SharedMaxPool, SharedMaxPoolBackward
 from support.planning import make_problem
 
 OPTIONS = Options()
@@ -247,6 +251,60 @@ def _with_own_activations():
     yield from _depthwise_with_prologue((3, 19, 21, 20), jnp.bfloat16, 3, 1, LIFTED, False)
 
 
+def _formula(function, vectors):
+    """`function` takes a way to sum over the channels, an element and its vectors."""
+    traced = jax.make_jaxpr(functools.partial(function, lambda x: x.sum(keepdims=True)))
+    arguments = terms.inputs(1 + vectors)
+    (term,) = PixelReader.of(np.float32).jaxpr(traced(*[np.zeros(2, np.float32)] * len(arguments)), arguments)
+    return make_pixel_program(term, vectors, np.dtype(np.float32))
+
+
+def _layer_norm(total, x, bias, gain, shift):
+    deviation = x + bias - total(x + bias) / 1024
+    return deviation * jax.lax.rsqrt(total(deviation * deviation) / 64 + 0.125) * gain + shift
+
+
+def _length_norm(total, x, gain=1.0):
+    return x / jnp.maximum(jnp.sqrt(total(x * x)), 0.5) * gain
+
+
+def _channel_norms():
+    """A pixel takes one thread, a part of a warp with or without idle threads, or several warps."""
+    bfloat16 = jnp.bfloat16
+    for shape, groups, x_type, y_type, function, vectors, name in [
+        ((3, 9, 7, 8), 1, bfloat16, bfloat16, _length_norm, 0, "identity"),
+        ((40, 33, 31, 64), 1, bfloat16, bfloat16, _length_norm, 1, "silu"),
+        ((2, 19, 23, 96), 1, np.float16, np.float16, _layer_norm, 3, "gelu"),
+        ((3, 5, 6, 72), 3, np.float32, np.float32, _layer_norm, 3, "tanh"),
+        ((3, 701, 264), 1, np.float32, bfloat16, _layer_norm, 3, "identity"),
+        ((2, 3, 4, 5, 768), 2, bfloat16, np.float32, _length_norm, 1, "relu"),
+        ((2, 7, 2048), 1, bfloat16, bfloat16, _layer_norm, 3, "silu"),
+        ((2, 11, 70), 1, np.float64, np.float64, _layer_norm, 3, "elu"),
+    ]:
+        formula, activation = _formula(function, vectors), Activation(name, 0.5)
+        arrays = dict.fromkeys(["x", "skip"], (shape, x_type))
+        arrays |= {"dy": (shape, y_type), "vectors": ((vectors, shape[-1]), accumulator_type(x_type))}
+        fields = {"formula": formula, "activation": activation, "groups": groups}
+        yield _example(ChannelNorm, arrays, dtype=np.dtype(y_type), **fields)
+        yield _example(ChannelNormBackward, arrays, adds_skip=len(shape) != 4, **fields)
+
+
+def _shared_max_pools():
+    for shape, window, dtype in [
+        ((3, 10, 6, 24), (2, 2), jnp.bfloat16),
+        ((2, 33, 3), (3,), np.float32),
+        ((2, 6, 4, 2, 36), (2, 2, 2), np.float32),
+    ]:
+        geometry = Geometry.of([Axis(size, taps, taps) for size, taps in zip(shape[1:], window)])
+        pooled = (shape[0], *geometry.output_size, shape[-1])
+        arrays = _norm_arrays(shape, dtype, False, 1) | {"dy": (pooled, dtype), "winners": (pooled, "uint8")}
+        yield _example(SharedMaxPool, arrays, geometry=geometry)
+        yield _example(
+            SharedMaxPool, arrays, geometry=geometry, normalises=True, activation=Activation("relu")
+        )
+        yield _example(SharedMaxPoolBackward, arrays, geometry=geometry)
+
+
 def _mending(pass_, types):
     return Example(Mend.of(pass_), [*types, jax.eval_shape(pass_.twin, *types)[0]])
 
@@ -327,6 +385,8 @@ def examples():
     yield from _depthwise_with_prologue((2, 11, 14, 70), jnp.bfloat16, 3, 2, Activation("relu"), False, True)
     yield from _on_tensor_cores()
     yield from _with_own_activations()
+    yield from _channel_norms()
+    yield from _shared_max_pools()
     yield _mending(*_dense("fprop", (9, 7), 3, (1, 0), (3, 5), Epilogue(bias=True)))
     for op in ("fprop", "dgrad"):
         wide = make_problem(op, (21, 17), 3, stride=2, channels=(32, 16), wide=True)

@@ -6,6 +6,7 @@
 namespace jcc {
 
 constexpr int kMostMaxPoolTaps = 256;  // A winner takes one byte.
+constexpr int kMostSharedTaps = 8;     // Where ties share, each tap takes a bit of that byte.
 
 struct PoolArgs {
   int batch, channels;

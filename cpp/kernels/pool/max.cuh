@@ -3,15 +3,16 @@
 
 #include "kernels/common/activation.cuh"
 #include "kernels/pool/gather.cuh"
+#include "kernels/pool/ties.cuh"
 #include "kernels/pool/winners.cuh"
 
 namespace jcc {
 
-// Pools what `prepare` makes of each pack of x.
-template <typename T, int V, typename Prepare>
+// Pools what `prepare` makes of each pack of x. `Rule` is a `Contest`, or `Ties`.
+template <typename T, int V, typename Rule, typename Prepare>
 __device__ __forceinline__ void PoolBox(const Gather<false>& p, const Box& box, int64_t target,
                                         Prepare prepare) {
-  Contest<T, V> contest;
+  Rule contest;
   p.ForEachPixel<V, 3>(
       box, [&](int64_t offset) { return Pack<T, V>::Load(static_cast<const T*>(p.args.in) + offset); },
       [&](const Pack<T, V>& loaded, int d, int h, int w) {
@@ -21,15 +22,15 @@ __device__ __forceinline__ void PoolBox(const Gather<false>& p, const Box& box, 
   *reinterpret_cast<Winners<V>*>(p.args.winners + target) = contest.Taps();
 }
 
-template <typename T, int V>
+template <typename T, int V, typename Rule>
 __global__ void __launch_bounds__(kBlockThreads, kPoolResidentBlocks + 1)
     MaxPoolKernel(const __grid_constant__ Gather<false> p) {
   p.ForEachBox<V>([&](const Box& box, int64_t target) {
-    PoolBox<T, V>(p, box, target, [](const Pack<T, V>& x) { return x; });
+    PoolBox<T, V, Rule>(p, box, target, [](const Pack<T, V>& x) { return x; });
   });
 }
 
-template <typename T, int V, typename F>
+template <typename T, int V, typename Rule, typename F>
 __global__ void __launch_bounds__(kBlockThreads, kPoolResidentBlocks)
     NormMaxPoolKernel(const __grid_constant__ Gather<false> p) {
   using A = Accumulator<T>;
@@ -46,7 +47,7 @@ __global__ void __launch_bounds__(kBlockThreads, kPoolResidentBlocks)
       for (int i = 0; i < kVectorRows * V; ++i) vectors[i / V][i % V] = first[i / V * row + i % V];
       loaded_sample = sample;
     }
-    PoolBox<T, V>(p, box, target, [&](const Pack<T, V>& loaded) {
+    PoolBox<T, V, Rule>(p, box, target, [&](const Pack<T, V>& loaded) {
       return loaded.Map([&](A x, int v) {
         return activation.Value(fma(x - vectors[kCenter][v], vectors[kGain][v], vectors[kShift][v]));
       });

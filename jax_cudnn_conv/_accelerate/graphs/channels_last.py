@@ -5,6 +5,7 @@ needs its own layout. Afterwards these ops have images for operands:
 
     conv, moments    our passes
     sum              a sum over all pixels, and perhaps more
+    channel_sum      a sum over each pixel's channels, or over runs of them
     pool, upsample, zero_pad, join, and the elementwise ones
 """
 
@@ -100,23 +101,32 @@ class _Rewriter:
             node.apply = functools.partial(run_pass, pass_)
 
     def _sum(self, node: Node) -> None:
-        (x,), axes, as_written = node.inputs, node.params["axes"], node.apply
+        (x,), axes = node.inputs, node.params["axes"]
         layout = self.layouts[x]
         kept = [
             (axis, digit) for axis, digits in enumerate(layout.axes) if axis not in axes for digit in digits
         ]
         if x.dtype not in FLOAT_TYPES:
             return
+        if statistic := layout.summed_over_channels(axes):
+            node.params["result_layout"] = statistic.reshaped(node.outputs[0].shape)
+            self._read_image(node, "channel_sum")
+            return
         if any(layout.is_spatial(digit) for _, digit in kept):
-            node.refusal = "its statistics are not over all of an image's pixels, as in layer and RMS norm"
+            node.refusal = "its statistics are over neither all of an image's pixels nor one pixel's channels"
             return
         of_batch = {axis - sum(a < axis for a in axes) for axis, digit in kept if digit.dimension == 0}
         is_shared = bool(of_batch) and self._is_only_summed(node.outputs[0], of_batch)
-        node.op, node.inputs = "sum", [self.images[x]]
         node.params |= {
             "per_sample": bool(of_batch) and not is_shared,
             "finish": _Finish(layout, axes, is_shared),
         }
+        self._read_image(node, "sum")
+
+    def _read_image(self, node: Node, op: str) -> None:
+        (x,), as_written = node.inputs, node.apply
+        layout = self.layouts[x]
+        node.op, node.inputs = op, [self.images[x]]
         node.apply = lambda image: as_written(layout.from_image(image))
 
     def _is_only_summed(self, value: Value, axes: set[int]) -> bool:

@@ -33,7 +33,7 @@ def view(node: Node) -> tuple[Step, Step] | None:
         )
     if node.op in ("reshape", "squeeze", "broadcast_in_dim") and not node.params.get("sharding"):
         x, y = node.inputs[0], node.outputs[0]
-        permutes = node.op == "reshape" and node.params["dimensions"] is not None
+        permutes = node.op == "reshape" and node.params.get("dimensions") is not None
         if x.size == y.size and not permutes:
             return lambda layout: layout.reshaped(y.shape), lambda layout: layout.reshaped(x.shape)
     return None

@@ -99,6 +99,19 @@ class Layout:
                 image[dimension], axes[axis] = after, (Digit(dimension, 1, after),) if after > 1 else ()
         return Layout(tuple(image), tuple(axes))
 
+    def summed_over_channels(self, axes: Sequence[int]) -> "Layout | None":
+        """That of a sum which keeps these axes. None unless it adds up runs of adjacent channels."""
+        summed, channels = [digit for axis in axes for digit in self.axes[axis]], len(self.image) - 1
+        run = math.prod(digit.size for digit in summed)
+        if run == 1 or any(digit.dimension != channels or digit.step * digit.size > run for digit in summed):
+            return None
+
+        def kept(digit: Digit) -> Digit:
+            return digit._replace(step=digit.step // run) if digit.dimension == channels else digit
+
+        digits = (() if i in axes else tuple(map(kept, axis)) for i, axis in enumerate(self.axes))
+        return Layout((*self.image[:-1], self.image[-1] // run), tuple(digits))
+
     def _varying(self, shape: Shape) -> list[Digit]:
         return [digit for axis, size in zip(self.axes, shape) if size > 1 for digit in axis]
 

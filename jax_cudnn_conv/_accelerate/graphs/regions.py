@@ -46,14 +46,16 @@ class Region:
         reader, arguments = Reader.of(self.x.dtype), [self.x, *self.operands]
         known = dict(zip(arguments, terms.inputs(len(arguments))))
         for node in self.nodes:
-            (result,) = node.outputs
-            operands = [known.get(value) or _term_of_number(value) for value in node.inputs]
-            if "term" in node.params:
-                known[result] = terms.substitute(node.params["term"], operands)
-            else:
-                types = [value.dtype for value in (*node.inputs, result)]
-                known[result] = reader.step(node.op, node.params, operands, types)
+            known[node.outputs[0]] = term_of_node(node, known, reader)
         return known[self.y]
+
+
+def term_of_node(node: Node, known: dict[Value, terms.Term], reader: Reader) -> terms.Term:
+    """Of an elementwise one, whose operands are known or numbers."""
+    operands = [known.get(value) or _term_of_number(value) for value in node.inputs]
+    if "term" in node.params:
+        return terms.substitute(node.params["term"], operands)
+    return reader.step(node.op, node.params, operands, [v.dtype for v in (*node.inputs, *node.outputs)])
 
 
 def _term_of_number(value: Value) -> terms.Term:

@@ -16,6 +16,7 @@ from ..._fusion.strategies import run_chain
 from ..._passes.conv import pad_spatial
 from ..._passes.geometry import Axis, Geometry
 from ..._passes.pool import MOST_MAX_POOL_TAPS, MaxPool, SumPool
+from ..._passes.shared_max_pool import MOST_SHARED_TAPS, SharedMaxPool
 from . import numbers
 from .graph import Node, Value
 from .layout import Layout
@@ -63,9 +64,15 @@ def _pool(node: Node, layout: Layout) -> Definition | str:
     if windows is None:
         return _NOT_SPATIAL
     geometry = Geometry.of([Axis(size, *window) for size, window in zip(layout.image[1:], windows)])
-    if node.op == "reduce_window_max" and geometry.taps > MOST_MAX_POOL_TAPS:
-        return f"its window has over {MOST_MAX_POOL_TAPS} pixels"
-    options, kind = current_options(), MaxPool if node.op == "reduce_window_max" else SumPool
+    options = current_options()
+    if node.op == "reduce_window_sum":
+        pool = SumPool(geometry=geometry, scale=params.get("scale", 1.0), options=options)
+        return _alone("pool", Chain(options, pool=pool))
+    kind, most = (
+        (SharedMaxPool, MOST_SHARED_TAPS) if params.get("shares_ties") else (MaxPool, MOST_MAX_POOL_TAPS)
+    )
+    if geometry.taps > most:
+        return f"its window has over {most} pixels"
     return _alone("pool", Chain(options, pool=kind(geometry=geometry, options=options)))
 
 

@@ -84,7 +84,8 @@ class Matcher:
         if isinstance(chain.pool, MaxPool) or not divisor:
             return None
         match = Match(chain, y.operand.operand, frozenset([y.operand.node]))
-        return match.extended([y.node], pool=dataclasses.replace(chain.pool, scale=1 / divisor))
+        pool = dataclasses.replace(chain.pool, scale=chain.pool.scale / divisor)
+        return match.extended([y.node], pool=pool)
 
     def _gated(self, y: Value) -> Match | None:
         """A gate is a norm that multiplies by a function of the means. It can join a norm before it."""
@@ -198,7 +199,7 @@ class Matcher:
 
         def is_fusable(user: Node) -> bool:
             return user not in self.replaced and (
-                is_elementwise(user) or user.op in ("sum", "reduce_sum", "join")
+                is_elementwise(user) or user.op in ("sum", "channel_sum", "reduce_sum", "join")
             )
 
         return match.bias is not None and not all(map(is_fusable, self.users[y]))

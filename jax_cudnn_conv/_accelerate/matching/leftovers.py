@@ -29,7 +29,7 @@ def _leads_to_a_root(node: Node, users: Users) -> bool:
 def _kind(node: Node, users: Users) -> str | None:
     if node.op in ("reduce_window_max", "reduce_window_sum") and node.inputs[0].op != "broadcast_in_dim":
         return "pool"
-    is_sum = node.op in ("sum", "reduce_sum") and len(node.inputs[0].shape) > 2
+    is_sum = node.op in ("sum", "channel_sum", "reduce_sum") and len(node.inputs[0].shape) > 2
     return "norm" if is_sum and _sums_squares(node) and _leads_to_a_root(node, users) else None
 
 

@@ -4,6 +4,7 @@ import dataclasses
 
 from ..._fusion.strategies import norm_passes
 from ..graphs.graph import Graph, Node, Users, Value
+from .channel_norms import add_channel_norm
 from .nodes import add_chain, read_chain
 
 
@@ -18,10 +19,23 @@ def handed_on(x: Value, later: set[Node], users: Users) -> Value | None:
     return again
 
 
+def _around_channel_norm(node: Node, later: list[Node], users: Users) -> None:
+    """Only to where the two paths meet. Any other user may have a gradient where the norm has none."""
+    reached = {node}
+    for other in later:
+        if other.op != "stop_gradient" and any(value.node in reached for value in other.inputs):
+            reached.add(other)
+    if again := handed_on(node.inputs[0], reached - {node}, users):
+        layer = dataclasses.replace(node.params["layer"], hands_on=True)
+        add_channel_norm(layer, node.inputs, [*node.outputs, again], node.origin)
+
+
 def hand_on_skips(graph: Graph) -> None:
     """Around a norm, to one later layer. XLA adds a gradient that it makes itself for nothing."""
     users, nodes = graph.users(), graph.nodes()
     for position, node in enumerate(nodes):
+        if node.op == "channel norm":
+            _around_channel_norm(node, nodes[position + 1 :], users)
         if node.op != "chain":
             continue
         chain, operands, outcome = read_chain(node)

@@ -129,7 +129,7 @@ class _Passes:
 
         if chain.pool:
             pool = self._make(
-                MaxPool, geometry=chain.pool.geometry, normalises=True, activation=chain.activation
+                type(chain.pool), geometry=chain.pool.geometry, normalises=True, activation=chain.activation
             )
             y, winners = run_pass(pool, z, coefficients.rows)
             return ((y, *others), statistics), kept._replace(winners=winners)

@@ -23,15 +23,20 @@ def evaluate(term: Term, *inputs: Array) -> Array:
             return arrays[part.setting]
         if part.op == "constant":
             return lax.full_like(zeros, part.setting, bool if isinstance(part.setting, bool) else None)
-        if part.op == "custom":
-            return _with_rule(part.setting, *operands)
-        if part.op == "integer_pow":
-            return lax.integer_pow(operands[0], part.setting)
-        if part.op in COMPARISONS and part.setting:
-            operands = tuple(operand.astype(part.setting) for operand in operands)
-        return OPERATIONS[part.op].function(*operands)
+        return operate(part, *operands)
 
     return fold([term], visit)[0]
+
+
+def operate(term: Term, *operands: Array) -> Array:
+    """The term's last operation, on operands of one shape."""
+    if term.op == "custom":
+        return _with_rule(term.setting, *operands)
+    if term.op == "integer_pow":
+        return lax.integer_pow(operands[0], term.setting)
+    if term.op in COMPARISONS and term.setting:
+        operands = tuple(operand.astype(term.setting) for operand in operands)
+    return OPERATIONS[term.op].function(*operands)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

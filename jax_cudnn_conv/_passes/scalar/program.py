@@ -50,7 +50,7 @@ class Program:
     @functools.cached_property
     def instructions(self) -> int:
         """Roughly, for one value."""
-        steps = (OPERATIONS.get(part.op) for part in parts(_without_rules(self.term)))
+        steps = (OPERATIONS.get(part.op) for part in parts(without_rules(self.term)))
         return sum(step.instructions for step in steps if step)
 
 
@@ -77,10 +77,10 @@ def make_program(term: Term, operand_count: int, dtype: np.dtype) -> Program:
     return Program(term, operand_count, name, source)
 
 
-def _without_rules(term: Term) -> Term:
+def without_rules(term: Term) -> Term:
     def visit(part: Term, *operands: Term) -> Term:
         if part.op == "custom":
-            return substitute(_without_rules(part.setting.value), operands)
+            return substitute(without_rules(part.setting.value), operands)
         return Term(part.op, operands, part.setting)
 
     return fold([term], visit)[0]
@@ -94,16 +94,16 @@ def _statements(results: dict[str, Term], names: Sequence[str]) -> str:
         if part.op == "input":
             return names[part.setting]
         if part.op == "constant":
-            return _literal(part.setting)
-        lines.append(f"const auto v{len(lines)} = {_expression(part, operands)};")
+            return literal(part.setting)
+        lines.append(f"const auto v{len(lines)} = {expression(part, operands)};")
         return f"v{len(lines) - 1}"
 
-    found = fold(list(map(_without_rules, results.values())), name_of)
+    found = fold(list(map(without_rules, results.values())), name_of)
     lines += [f"{use} {name};" for use, name in zip(results, found)]
     return "\n".join(f"    {line}" for line in lines)
 
 
-def _expression(part: Term, operands: Sequence[str]) -> str:
+def expression(part: Term, operands: Sequence[str]) -> str:
     if part.op == "integer_pow":
         power = " * ".join([operands[0]] * abs(part.setting)) or "A(1)"
         return f"1 / ({power})" if part.setting < 0 else power
@@ -112,7 +112,7 @@ def _expression(part: Term, operands: Sequence[str]) -> str:
     return OPERATIONS[part.op].cuda.format(*operands)
 
 
-def _literal(number: float) -> str:
+def literal(number: float) -> str:
     if isinstance(number, bool):
         return str(number).lower()
     if math.isfinite(number):
