@@ -4,7 +4,6 @@ The windows cover each pixel once, as those of a `reshape` do.
 """
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -26,9 +25,13 @@ class SharedMaxPool(MaxPool):
         return SharedMaxPoolBackward(geometry=self.geometry, options=self.options)
 
     def _contest(self, taps: Sequence[Array]) -> list[Array]:
-        y = jnp.stack(taps).max(0)
-        bits = (jnp.where(values == y, np.uint8(1 << tap), np.uint8(0)) for tap, values in enumerate(taps))
-        return [y, functools.reduce(jnp.bitwise_or, bits)]
+        # XLA may work the taps out twice with different rounding, so they are never compared with y itself.
+        best, winners = jnp.full_like(taps[0], -np.inf), jnp.zeros_like(taps[0], np.uint8)
+        for tap, values in enumerate(taps):
+            kept = jnp.where(best >= values, winners, np.uint8(0))
+            winners = jnp.where(values >= best, kept | np.uint8(1 << tap), kept)
+            best = jnp.maximum(best, values)
+        return [jnp.stack(taps).max(0), winners]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

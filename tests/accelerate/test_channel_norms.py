@@ -58,6 +58,12 @@ def channels_first(x, w, v):
     return lax.conv(x, w.transpose(3, 2, 0, 1), (1, 1), "SAME")
 
 
+def frames_then_video(x, w, v):
+    video = conv(x, w).reshape(1, *x.shape)
+    y = silu(flax_norm(video, v))
+    return lax.conv_general_dilated(y, w[None], (1, 1, 1), "SAME", None, None, ("NDHWC", "DHWIO", "NDHWC"))
+
+
 def with_stopped_statistic(x):
     return x / lax.stop_gradient(jnp.sqrt((x**2).sum(-1, keepdims=True)))
 
@@ -74,6 +80,7 @@ SPELLINGS = {
     "an own activation": (lambda x, w, v: jax.nn.mish(rms(x) * (1 + v)), "RMS norm"),
     "a stopped statistic": (lambda x, w, v: with_stopped_statistic(x), "RMS norm"),
     "channels first": (channels_first, "layer norm, silu"),
+    "frames, then a video": (frames_then_video, "layer norm, silu"),
     "runs of channels": (lambda x, w, v: rms(x.reshape(3, 6, 4, 2, 4)).reshape(x.shape) * v, "RMS norm"),
     "a skip connection": (lambda x, w, v: jnp.sin(rms(x) @ w[0, 0]) * x, "RMS norm"),
 }
@@ -144,6 +151,11 @@ def test_a_sum_of_no_squares_is_no_norm(f):
 def test_a_frozen_norm_has_no_backward_pass():
     gradient = jax.grad(jcc.fuse(lambda x: (lax.stop_gradient(rms(x)) * x[:, ::-1]).sum()))
     assert [p.name for p in passes(gradient, X)] == ["channel_norm"]
+
+
+def test_a_norm_that_the_loss_ignores_spoils_no_gradient():
+    with_features = jcc.fuse(lambda x: (x, x / jnp.linalg.norm(x, axis=-1, keepdims=True)))
+    np.testing.assert_array_equal(jax.jit(jax.grad(lambda x: with_features(x)[0].sum()))(0 * X), 1)
 
 
 def test_values_that_are_not_finite_stay_in_their_pixel():

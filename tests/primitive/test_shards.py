@@ -1,5 +1,7 @@
 """Every pass on shards of any dimension, even or not, against the pass on whole arrays."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +19,7 @@ from support.meshes import (
 from support.programs import assert_trees_close, on_cpu
 
 from jax_cudnn_conv._passes.activations import Activation
+from jax_cudnn_conv._passes.channel_norm import ChannelNorm
 from jax_cudnn_conv._passes.conv import ConvPass, Epilogue
 from jax_cudnn_conv._passes.geometry import Axis, Geometry
 from jax_cudnn_conv._passes.pool import MaxPool, MaxPoolBackward, SumPool
@@ -58,6 +61,8 @@ def in_float32(example):
         jax.ShapeDtypeStruct(t.shape, np.float32 if jnp.issubdtype(t.dtype, jnp.floating) else t.dtype)
         for t in example.types
     ]
+    if isinstance(example.pass_, ChannelNorm):
+        example = example._replace(pass_=dataclasses.replace(example.pass_, dtype=np.dtype(np.float32)))
     return example._replace(types=types)
 
 
@@ -87,7 +92,8 @@ def test_every_pass_on_uneven_shards(kind, dimensions, shards_run):  # noqa: F81
     between = [None] * (operands[0].ndim - 3)
     spec = ("b", "a", *between, None) if dimensions == "batch and space" else (None, "a", *between, "b")
     results = run_split(pass_, operands, make_mesh("auto", a=4, b=2), spec)
-    assert shards_run or kind.startswith("gate")  # XLA sums those over uneven shards.
+    # XLA sums those over uneven shards.
+    assert shards_run or kind.startswith(("gate", "channel_norm_backward"))
     assert all(shape[1] < max(v.shape[1] for v in operands if v.ndim > 2) for shape in shards_run)
     assert_trees_close(results, on_cpu(pass_.cpu_twin, *operands))
 

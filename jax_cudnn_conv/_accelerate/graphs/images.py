@@ -83,11 +83,11 @@ def _earliest_form(value: Value, broadcasts: Broadcasts) -> Value:
 
 def find_layouts(graph: Graph, broadcasts: Broadcasts) -> dict[Value, Layout]:
     nodes, layouts = graph.nodes(), {}
-    neighbours: dict[Value, list[tuple[Value, Step]]] = collections.defaultdict(list)
+    neighbours: dict[Value, list[tuple[Value, Step, bool]]] = collections.defaultdict(list)
     for node in nodes:
         for x, forwards, backwards in _links(node):
-            neighbours[x].append((node.outputs[0], forwards))
-            neighbours[node.outputs[0]].append((x, backwards))
+            neighbours[x].append((node.outputs[0], forwards, bool(view(node))))
+            neighbours[node.outputs[0]].append((x, backwards, bool(view(node))))
 
     def spread(seeds: list[Value]) -> None:
         # Each value comes with how to find its layout, and from what.
@@ -98,7 +98,9 @@ def find_layouts(graph: Graph, broadcasts: Broadcasts) -> dict[Value, Layout]:
                 continue
             if (layout := step(source)) and _may_be_image(value, layout):
                 layouts[value] = layout
-                pending.extend((other, step, layout) for other, step in neighbours[value])
+                for other, step, is_view in neighbours[value]:
+                    # Views wait, so that two layouts meet at a reshape and not inside a norm.
+                    (pending.append if is_view else pending.appendleft)((other, step, layout))
 
     spread([value for node in nodes if node.op == "jcc_pass" for value in _images_of_pass(node)])
     for node in nodes:

@@ -3,13 +3,15 @@
 import functools
 import math
 
-import jax.numpy as jnp
 from jax import Array
 
 from ..._passes.base import FLOAT_TYPES, accumulator_type
 from ..._passes.geometry import Shape
 from . import numbers
 from .graph import Graph, Node, Users, Value, define
+from .images import view
+
+_MOST_TAPS = 64  # One thread of ours takes a whole window, and XLA shares a larger one among several.
 
 
 def _window(x: Value, reduction: Node) -> Shape | None:
@@ -40,37 +42,42 @@ def _end_of_sum(total: Value, users: Users, x: Value) -> tuple[Value, float]:
     return y, scale
 
 
-def _pool(op: str, window: Shape, scale: float, x: Array) -> Array:
-    """For where no pass of ours takes it."""
-    split = x.reshape([part for size, taps in zip(x.shape, window) for part in (size // taps, taps)])
-    axes = tuple(range(1, split.ndim, 2))
-    if op == "reduce_max":
-        return split.max(axes)
-    return (jnp.sum(split, axes, accumulator_type(x.dtype)) * scale).astype(x.dtype)
+def _as_written(reduction: str, shape: Shape, axes: Shape, scale: float, x: Array) -> Array:
+    """For where no pass of ours takes it. Mixed precision may have changed x's type."""
+    if reduction == "reduce_max":
+        return x.reshape(shape).max(axes)
+    return (x.reshape(shape).sum(axes, accumulator_type(x.dtype)) * scale).astype(x.dtype)
+
+
+def _before_reshape(reduction: Node, users: Users) -> Value | None:
+    """The array whose reshaped, and perhaps widened, form only this reduction uses."""
+    split = reduction.inputs[0]
+    is_widened = split.op == "convert_element_type" and split.dtype == accumulator_type(split.operand.dtype)
+    if is_widened and len(users[split]) == 1:
+        split = split.operand
+    if split.op != "reshape" or len(users[split]) > 1 or not view(split.node):
+        return None
+    return split.operand if split.dtype in FLOAT_TYPES and split.size and not split.is_weakly_typed else None
 
 
 def _read(reduction: Node, users: Users) -> None:
-    split, (y,), scale = reduction.inputs[0], reduction.outputs, 1.0
-    steps = [split]
-    if split.op == "convert_element_type" and split.dtype == accumulator_type(split.operand.dtype):
-        steps.append(split := split.operand)
-    if split.op != "reshape" or split.node.params["dimensions"] is not None:
+    (split,), (y,), scale = reduction.inputs, reduction.outputs, 1.0
+    if not (x := _before_reshape(reduction, users)) or not (window := _window(x, reduction)):
         return
-    x = split.operand
-    if x.dtype not in FLOAT_TYPES or not x.size or any(len(users[step]) > 1 for step in steps):
-        return
-    if not (window := _window(x, reduction)) or math.prod(window) == 1:
+    # A reduction of whole axes is a statistic, as a norm or a gate takes.
+    if all(taps in (1, size) for taps, size in zip(window, x.shape)) or math.prod(window) > _MOST_TAPS:
         return
     if reduction.op == "reduce_sum":
         y, scale = _end_of_sum(y, users, x)
     if y.dtype != x.dtype:
         return
+    function = functools.partial(_as_written, reduction.op, split.shape, reduction.params["axes"], scale)
     ones = (1,) * len(window)
     define(
         y,
         reduction.op.replace("reduce", "reduce_window"),
         [x],
-        functools.partial(_pool, reduction.op, window, scale),
+        function,
         y.node.origin,
         window_dimensions=window,
         window_strides=window,

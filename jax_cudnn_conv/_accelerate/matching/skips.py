@@ -23,7 +23,7 @@ def _around_channel_norm(node: Node, later: list[Node], users: Users) -> None:
     """Only to where the two paths meet. Any other user may have a gradient where the norm has none."""
     reached = {node}
     for other in later:
-        if other.op != "stop_gradient" and any(value.node in reached for value in other.inputs):
+        if other.op not in ("end", "stop_gradient") and any(value.node in reached for value in other.inputs):
             reached.add(other)
     if again := handed_on(node.inputs[0], reached - {node}, users):
         layer = dataclasses.replace(node.params["layer"], hands_on=True)
