@@ -85,6 +85,9 @@ class Call {
   int Sms() const { return Number("sms"); }
   const Limits& Device() const { return lasting_.limits; }
 
+  // The name that a setting gives, with the source that Python has written for it.
+  Argument GetCode(const std::string& setting) const;
+
   // Most kernels have no registers for an activation's operands.
   enum class Operands { kRefused, kTaken };
   Activation GetActivation(const std::string& setting = "activation",
@@ -127,6 +130,7 @@ struct Kernel {
 Launches Declare(const std::string& name, const std::string& configuration, Call& call);
 
 const std::vector<Kernel>& AllKernels();
+std::vector<Kernel> ChannelNormKernels();
 std::vector<Kernel> HaloDataKernels();
 std::vector<Kernel> HaloFilterKernels();
 std::vector<Kernel> MendKernels();

@@ -17,7 +17,9 @@ from .graphs.channels_last import make_channels_last
 from .graphs.padding import fold_padding
 from .graphs.regions import read_custom_functions
 from .graphs.repeats import find_repeats
+from .graphs.reshaped_pools import find_reshaped_pools
 from .graphs.resizes import find_resizes
+from .matching.channel_norms import replace_channel_norms
 from .matching.hidden_layers import join_hidden_layers
 from .matching.leftovers import label_leftovers
 from .matching.measuring import measure_ahead
@@ -34,6 +36,7 @@ _STEPS = (
     read_custom_functions,
     find_activations,
     find_repeats,
+    find_reshaped_pools,
     find_resizes,
     find_borders,
     narrow,
@@ -41,6 +44,7 @@ _STEPS = (
     cast_before_copying,
     fold_padding,
     arrange_resizes,
+    replace_channel_norms,
     replace_chains,
     gather_borders,
     measure_ahead,

@@ -19,6 +19,7 @@ from .._passes.base import Pass, accumulator_type
 from .._passes.conv import ROLES, is_exact
 from .._passes.geometry import Geometry
 from .._passes.problem import Problem
+from .._passes.scalar.pixel_program import PixelProgram
 from . import hardware, native
 from .protocol import Backend, Runner
 
@@ -48,6 +49,12 @@ def _settings(described: Any) -> dict[str, Any]:
             own["exact"] = is_exact(value)
         elif isinstance(value, Activation):
             own |= _settings_of_activation(field.name, value)
+        elif isinstance(value, PixelProgram):
+            own |= {
+                field.name: value.name,
+                f"{field.name}_source": value.source,
+                f"{field.name}_vectors": value.vectors,
+            }
         elif isinstance(value, Geometry):
             axes = [(a.size, a.output, a.kernel, a.stride, a.before, a.dilation) for a in value.axes]
             own |= {"axes": sum(axes, ()), "groups": value.groups}

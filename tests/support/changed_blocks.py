@@ -37,6 +37,15 @@ def group_norm(x, v, at):
     return norm(x.reshape(*x.shape[:-1], 2, -1), v.reshape(2, -1), at, (1, 2, 4)).reshape(x.shape)
 
 
+def length_norm(x, v, at):
+    return at(x / at(jnp.maximum(jnp.sqrt(at(at(x * x).sum(-1, keepdims=True))), 1e-3))) * at(v)
+
+
+def in_windows(x):
+    batch, height, width, channels = x.shape
+    return x.reshape(batch, height // 2, 2, width // 2, 2, channels)
+
+
 def gate(x, v, at):
     return x * at(sigmoid(at(at(x).mean((1, 2), keepdims=True)) * v))
 
@@ -81,6 +90,10 @@ BLOCKS = {
     "padding": lambda x, w, v, act, at: max_pool(at(pad(at(act(conv(at(pad(at(x))), w)))))),
     "border": lambda x, w, v, act, at: conv(at(pad(at(act(norm(x, v, at))), "reflect")), w),
     "resize": lambda x, w, v, act, at: act(at(conv(at(bilinear(at(conv(x, w)))), w[:1, :1])) + v),
+    "layer norm": lambda x, w, v, act, at: at(act(norm(at(conv(x, w) + v), v, at, -1))) + x,
+    "length norm": lambda x, w, v, act, at: at(conv(act(length_norm(x, v, at)), w)) + x,
+    "reshaped max pool": lambda x, w, v, act, at: at(in_windows(at(act(x)))).max((2, 4)),
+    "reshaped mean pool": lambda x, w, v, act, at: at(at(in_windows(at(act(x)))).mean((2, 4))),
 }
 
 

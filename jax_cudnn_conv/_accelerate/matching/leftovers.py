@@ -31,7 +31,7 @@ def _kind(node: Node, users: Users) -> str | None:
         return "pool"
     if node.op == "resize" or (node.op == "dot_general" and node.refusal):
         return "resize"
-    is_sum = node.op in ("sum", "reduce_sum") and len(node.inputs[0].shape) > 2
+    is_sum = node.op in ("sum", "channel_sum", "reduce_sum") and len(node.inputs[0].shape) > 2
     return "norm" if is_sum and _sums_squares(node) and _leads_to_a_root(node, users) else None
 
 
