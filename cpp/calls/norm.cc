@@ -76,12 +76,20 @@ class NormCall {
   }
 
   // Returns how many operands the activation has.
-  int TakeVectorsAndActivation(Call::Operands operands = Call::Operands::kTaken) {
+  int TakeVectorsAndActivation(Call::Operands operands = Call::Operands::kTaken,
+                               int norm_rows = kVectorRows) {
     const Activation activation = call_.GetActivation("activation", operands);
-    args.vectors = PerChannel("vectors", kVectorRows + activation.operands, args.per_sample);
+    args.vectors = PerChannel("vectors", norm_rows + activation.operands, args.per_sample);
     args.alpha = activation.alpha;
     arguments.push_back(activation.For(type_));
     return activation.operands;
+  }
+
+  // The same where no norm precedes the activation.
+  int TakeActivationAlone() {
+    const int operands = TakeVectorsAndActivation(Call::Operands::kTaken, 0);
+    if (operands == 0) throw Unsupported("this kernel takes only an activation with operands");
+    return operands;
   }
 
   Launch Run(const std::string& header, const std::string& kernel) const {
@@ -117,6 +125,7 @@ class NormCall {
 
 Launches Statistics(Call& call) {
   NormCall norm(call);
+  norm.args.mask_multiplies = call.Flag("mask_multiplies");
   return norm.Reduce("norm/forward.cuh", "NormStatisticsKernel", "moments", norm.Moments(),
                      norm.args.per_sample);
 }
@@ -153,6 +162,24 @@ Launches BackwardApply(Call& call) {
   return {norm.Run("norm/backward.cuh", "NormBackwardApplyKernel")};
 }
 
+Launches Activate(Call& call) {
+  NormCall norm(call);
+  norm.TakeActivationAlone();
+  norm.args.out = norm.Image("y");
+  return {norm.Run("norm/learned_activation.cuh", "ActivateKernel")};
+}
+
+Launches ActivateBackward(Call& call) {
+  NormCall norm(call);
+  const int operands = norm.TakeActivationAlone();
+  norm.arguments.push_back(call.Has("skip"));
+  norm.args.dy = norm.Image("dy");
+  norm.args.skip = norm.ImageIfGiven("skip");
+  norm.args.out = norm.Image("dx");
+  return norm.Reduce("norm/learned_activation.cuh", "ActivateBackwardKernel", "sums", norm.Sums(1 + operands),
+                     norm.args.per_sample);
+}
+
 Launches Squeeze(Call& call) {
   NormCall norm(call, true);
   norm.TakeVectorsAndActivation(Call::Operands::kRefused);
@@ -173,6 +200,8 @@ std::vector<Kernel> NormKernels() {
           {"norm_apply", "", Normalise},
           {"norm_backward_reduce", "", BackwardReduce},
           {"norm_backward_apply", "", BackwardApply},
+          {"activate", "", Activate},
+          {"activate_backward", "", ActivateBackward},
           {"gate_squeeze", "", Squeeze},
           {"gate_backward_reduce", "", GateBackward}};
 }

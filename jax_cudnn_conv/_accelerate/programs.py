@@ -12,9 +12,11 @@ from .._fusion.chain import open_ends
 from .graphs import reading
 from .graphs.activations import find_activations
 from .graphs.channels_last import make_channels_last
+from .graphs.kernels import mark_kernel_arithmetic
 from .graphs.regions import read_custom_functions
 from .graphs.repeats import find_repeats
 from .matching.hidden_layers import join_hidden_layers
+from .matching.learned_activations import join_learned_activations
 from .matching.leftovers import label_leftovers
 from .matching.prologues import add_prologues
 from .matching.replacing import replace_chains
@@ -29,9 +31,11 @@ _STEPS = (
     find_activations,
     find_repeats,
     narrow,
+    mark_kernel_arithmetic,
     make_channels_last,
     replace_chains,
     add_prologues,
+    join_learned_activations,
     hand_on_skips,
     join_hidden_layers,
     label_leftovers,

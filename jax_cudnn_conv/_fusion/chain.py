@@ -88,7 +88,7 @@ class Chain:
     pool: MaxPool | SumPool | None = None
     prologue: LayerBefore | None = None  # Only before an fprop of one input, without upsampling.
     measures: Norm | None = None  # A later chain's norm, whose moments this one takes of its result.
-    hands_on: bool = False  # As a prologue may, where `norm_passes.can_hand_on`.
+    hands_on: bool = False  # Its input where `norm_passes.can_hand_on`, or that of a learned activation.
 
     def without(self, *links: str) -> "Chain":
         return dataclasses.replace(self, **{link: getattr(Chain, link) for link in links})
@@ -129,6 +129,7 @@ class Operands(NamedTuple):
     gate: Any = None  # The gate's parameters.
     prologue: Any = None  # Its `Operands`, without inputs.
     measured: Array | None = None  # The input's moments, if an earlier chain has measured them.
+    activation: Array | None = None  # The rows of its operands, unless a norm's coefficients hold them.
 
     @property
     def x(self) -> Array:

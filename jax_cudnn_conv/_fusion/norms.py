@@ -49,6 +49,7 @@ class Norm(abc.ABC):
     uses_moments: bool = True
     per_sample: bool = False  # Moments and coefficients are then (3, N, C) rather than (3, C).
     inplace: bool = False  # The backward pass inverts the result, so z need not be kept.
+    mask_multiplies: bool = False  # As in `Statistics`.
 
     @abc.abstractmethod
     def rows(self, moments: Any, parameters: Any) -> tuple[list[Array], Any]:
@@ -61,7 +62,12 @@ class Norm(abc.ABC):
     def moments_of(
         self, z: Array, options: Options, mask: Array | None = None, measured: Array | None = None
     ) -> Array:
-        pass_ = Statistics(masked=mask is not None, per_sample=self.per_sample, options=options)
+        pass_ = Statistics(
+            masked=mask is not None,
+            mask_multiplies=self.mask_multiplies,
+            per_sample=self.per_sample,
+            options=options,
+        )
         return run_pass(pass_, z, mask)[0] if measured is None else _as_if_run(pass_, z, measured)
 
     def linearised(self, z: Array, moments: Array | None, parameters: Any) -> tuple["Coefficients", Any]:

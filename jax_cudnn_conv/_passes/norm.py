@@ -119,6 +119,7 @@ class Statistics(NormPass):
 
     name = "norm_statistics"
     masked: bool = False
+    mask_multiplies: bool = False  # A masked value that is not finite then makes mean and variance NaN.
 
     def operands(self) -> dict[str, Axes]:
         return present(x=Axes.IMAGE, mask=Axes.MASK if self.masked else None)
@@ -127,12 +128,18 @@ class Statistics(NormPass):
         return [self._reduced("moments", 3, operands[0], "moments")]
 
     def twin(self, *operands: Array) -> list[Array]:
-        return [moments(**self.named(operands), per_sample=self.per_sample)]
+        found = moments(**self.named(operands), per_sample=self.per_sample)
+        if not self.mask_multiplies:
+            return [found]
+        (x, mask), (count, *others) = operands, rows_of(found)
+        is_spoilt = sum_per_channel(~(mask | jnp.isfinite(x)), self.per_sample) > 0
+        return [stack_rows([count, *(jnp.where(is_spoilt, np.nan, row) for row in others)])]
 
     def on_shards(self, run: RunPass, *operands: Shard) -> list[Array]:
         x, *mask = (shard.data for shard in operands)
         if (is_real := operands[0].is_real(slice(-1))) is None:
             return run(self, x, *mask)
+        x = operands[0].cleared().data if self.mask_multiplies else x
         counted = mask[0] & is_real if mask else jnp.broadcast_to(is_real, (*x.shape[:-1], 1))
         return run(dataclasses.replace(self, masked=True), x, counted)
 

@@ -18,6 +18,7 @@ from jax_cudnn_conv._passes.geometry import Axis, Geometry
 from jax_cudnn_conv._passes.gram_backward import GramBackward
 from jax_cudnn_conv._passes.joined.depthwise_backward import DepthwiseBackward
 from jax_cudnn_conv._passes.joined.prologue import PrologueDgrad, PrologueFprop, PrologueWgrad, SummingDgrad
+from jax_cudnn_conv._passes.learned_activation import Activate, ActivateBackward
 from jax_cudnn_conv._passes.mend import Mend
 from jax_cudnn_conv._passes.norm import Apply, BackwardApply, BackwardReduce, Statistics
 from jax_cudnn_conv._passes.pool import MaxPool, SumPool
@@ -39,6 +40,7 @@ def own(function, operands=0):
 # On multiples of a quarter these are exact. None is 0 at 0, so a prologue must spare the padding.
 LIFTED = own(lambda x: jnp.maximum(x, -0.5) + 0.25)
 LEARNED = own(lambda x, slope, lift: jnp.where(x > 0, x, slope * x) + lift, 2)
+SNAKE = own(lambda x, alpha, gain: x + jnp.square(jnp.sin(alpha * x)) * gain, 2)
 
 
 class Example(NamedTuple):
@@ -234,7 +236,22 @@ def _on_tensor_cores():
     yield from (_gram(*sizes) for sizes in [(100, 16, 96), (257, 64, 256), (99, 136, 280), (300, 264, 1024)])
 
 
+def _learned_activations(shape, dtype, per_sample, activation):
+    arrays = _norm_arrays(shape, dtype, per_sample, 0)
+    (_, *vector), wide = arrays["vectors"]
+    arrays["vectors"] = (activation.operand_count, *vector), wide
+    shared = {"per_sample": per_sample, "activation": activation}
+    yield _example(Activate, arrays, **shared)
+    yield _example(ActivateBackward, arrays, adds_skip=not per_sample, **shared)
+
+
 def _with_own_activations():
+    for per_sample in (False, True):
+        arrays = _norm_arrays((3, 50, 24), np.float32, per_sample, 1)
+        yield _example(Statistics, arrays, per_sample=per_sample, masked=True, mask_multiplies=True)
+    yield from _learned_activations((3, 500, 96), jnp.bfloat16, False, SNAKE)
+    yield from _learned_activations((2, 19, 23, 36), np.float32, False, LEARNED)
+    yield from _learned_activations((3, 32, 3), np.float16, True, LEARNED)
     for per_sample, activation in (False, LIFTED), (False, LEARNED), (True, LEARNED):
         yield from _norms((3, 9, 7, 16), np.float32 if per_sample else jnp.bfloat16, per_sample, activation)
         epilogue = Epilogue(bias=True, activation=activation, per_sample=per_sample)

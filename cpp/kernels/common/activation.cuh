@@ -9,7 +9,8 @@
 
 namespace jcc {
 
-// One channel's. An activation with operands also has OperandGradients(x, dy, gradients).
+// One channel's. An activation with operands also has OperandGradients(x, dy, gradients), which
+// returns x's too, since the two share most of their work.
 template <typename A, int kOperandCount = 0, bool kZeroAtZero = true>
 struct Activation {
   static constexpr int kOperands = kOperandCount;

@@ -15,7 +15,12 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
     rows.Load(args.x, x);
 #pragma unroll
     for (int u = 0; u < U; ++u) {
-      if (rows.Unmasked(u)) running.Add(x[u]);
+      if (rows.Unmasked(u)) {
+        running.Add(x[u]);
+      } else if (args.mask_multiplies) {
+#pragma unroll
+        for (int v = 0; v < V; ++v) running.sum[v] += 0 * x[u][v];
+      }
     }
   });
   Moments<Accumulator<T>> moments[V];

@@ -63,6 +63,7 @@ class Node:
     follows: "Node | None" = None  # The last node with effects before this one.
     eqn: Any = None  # For a node that the program itself had.
     refusal: str = ""  # Why a rewrite has left it to XLA, for `explain`.
+    makes_a_kernel: bool = False  # Only convolutions' kernels need it.
 
     def __post_init__(self) -> None:
         is_constant = self.op != "input" and all(value.is_constant for value in self.inputs)

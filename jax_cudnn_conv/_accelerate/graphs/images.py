@@ -102,6 +102,6 @@ def find_layouts(graph: Graph, broadcasts: Broadcasts) -> dict[Value, Layout]:
 
     spread([value for node in nodes if node.op == "jcc_pass" for value in _images_of_pass(node)])
     for node in nodes:
-        if node.op in _ON_PIXELS and node.inputs[0] not in layouts:
+        if node.op in _ON_PIXELS and node.inputs[0] not in layouts and not node.makes_a_kernel:
             spread([_earliest_form(node.inputs[0], broadcasts)])
     return layouts

@@ -14,6 +14,7 @@ from ..._passes.pool import MaxPool
 from ..graphs import numbers
 from ..graphs.graph import Graph, Node, Value, in_order
 from ..graphs.reading import is_elementwise
+from ..graphs.regions import Region
 from ..graphs.windows import ONLY_CONVOLUTIONS
 from .affine import Path, coefficients_of, holds, parent
 from .norms import FoundNorm
@@ -30,6 +31,8 @@ class Match:
     norm: FoundNorm | None = None
     residual: Value | None = None
     gate: FoundNorm | None = None
+    of_activation: Sequence[Value] = ()  # Its operands, if no norm holds them.
+    only_measures: bool = False  # A pass takes the norm's moments, and XLA does the rest.
 
     def extended(self, nodes: Path | set[Node], **links: Any) -> "Match":
         chain = dataclasses.replace(self.chain, **links)
@@ -60,7 +63,14 @@ class Matcher:
         if not y.is_image or y.dtype not in FLOAT_TYPES or y.node in self.replaced:
             return None
         match = self._pooled(y) or self._averaged(y) or self._gated(y)
-        return match if match and self._is_worthwhile(match, y) and not self._has_a_cycle(match, y) else None
+        if not (match and self._is_worthwhile(match, y)) or self._has_a_cycle(match, y):
+            return None
+        # A mask usually comes again after the norm, before the activation. XLA applies all three at once.
+        ends_in_norm = not (match.residual or match.chain.activation or match.chain.pool or match.gate)
+        is_open = (
+            bool(match.norm and match.norm.mask) and ends_in_norm and self._xla_would_join(self.users[y])
+        )
+        return dataclasses.replace(match, only_measures=is_open)
 
     def _only_feeds(self, value: Value, nodes: set[Node] | frozenset[Node]) -> bool:
         return self.users[value] <= nodes
@@ -125,12 +135,41 @@ class Matcher:
         if not (found := self._own_activations.ending_in(y)):
             return None
         region, activation = found
-        if not self._only_feeds(region.x, set(region.nodes)):
-            return None
-        match = self._added(region.x, last, region.operands)
-        if not match or (region.operands and not match.norm):
-            return None
-        return match.extended([*casts, *region.nodes], activation=activation)
+        is_private = self._only_feeds(region.x, set(region.nodes))
+        match = self._added(region.x, last, region.operands) if is_private else None
+        if region.operands and not (match and match.norm):
+            match = self._before_learned_activation(region, last)
+        return match and match.extended([*casts, *region.nodes], activation=activation)
+
+    def _before_learned_activation(self, region: Region, last: Value) -> Match | None:
+        """Without a norm it is a chain of its own. That pays between two arrays that are stored anyway."""
+        x, nodes = region.x, frozenset(region.nodes)
+        if x.op == "convert_element_type" and x.dtype != last.dtype and self._only_feeds(x, nodes):
+            x, nodes = x.operand, nodes | {x.node}
+        if self.options.implementation == "cudnn":
+            reason = ONLY_CONVOLUTIONS
+        elif not (x.is_image and x.dtype == last.dtype and holds(region.x.dtype, x.dtype)):
+            reason = "its input and its result differ in type"
+        elif self._xla_would_join(self.users[last]) or not self._is_stored(x, nodes):
+            reason = "XLA joins it with the elementwise work beside it, which a pass of ours would cut off"
+        else:
+            return Match(Chain(self.options), x, nodes, of_activation=region.operands)
+        for node in region.nodes:
+            node.refusal = node.refusal or reason
+        return None
+
+    def _xla_would_join(self, users: set[Node]) -> bool:
+        """Whether XLA can hand a value to all of these without storing it."""
+        return all(
+            user not in self.replaced and (is_elementwise(user) or user.op in ("sum", "reduce_sum", "join"))
+            for user in users
+        )
+
+    def _is_stored(self, x: Value, ignored: frozenset[Node]) -> bool:
+        if x.op in ("conv", "input", "pool") or not self._xla_would_join(self.users[x] - ignored):
+            return True
+        before = self._added(x, x)
+        return bool(before and (before.conv or before.measures))
 
     def _added(self, value: Value, last: Value, of_activation: Sequence[Value] = ()) -> Match | None:
         y, casts = self._before_casts(value, last)
@@ -174,7 +213,8 @@ class Matcher:
     def _convolved(self, norm: FoundNorm, nodes: frozenset[Node]) -> Match | None:
         z = norm.source
         match = Match(Chain(self.options), z, nodes)
-        if z.op == "conv" and (not nodes or self._only_feeds(z, nodes)):
+        # A convolution's epilogue has no mask, so a masked norm gains nothing by it.
+        if z.op == "conv" and not norm.mask and (not nodes or self._only_feeds(z, nodes)):
             conv = z.node.params["pass_"]
             match = Match(Chain(conv.options, conv=conv), z.operand, nodes | {z.node}, z.node)
         if norm.uses_moments and norm.only_adds:  # The first step of a variance that is no part of a norm.
@@ -195,19 +235,13 @@ class Matcher:
             return False  # It may be a part of a linear function, which must keep its transpose.
         if match.norm or match.residual or match.chain.activation or match.chain.pool:
             return True
-
-        def is_fusable(user: Node) -> bool:
-            return user not in self.replaced and (
-                is_elementwise(user) or user.op in ("sum", "reduce_sum", "join")
-            )
-
-        return match.bias is not None and not all(map(is_fusable, self.users[y]))
+        return match.bias is not None and not self._xla_would_join(self.users[y])
 
     def _has_a_cycle(self, match: Match, y: Value) -> bool:
         """Whether an operand needs one of the chain's own results, as a residual may need the norm's mean."""
         closures = filter(None, (match.bias, match.norm, match.gate))
         operands = [
-            *filter(None, [match.residual]),
+            *filter(None, [match.residual, match.norm and match.norm.mask and match.norm.mask.value]),
             *(value for found in closures for value in found.parameters),
         ]
         return not match.nodes.isdisjoint(in_order(value.node for value in operands))

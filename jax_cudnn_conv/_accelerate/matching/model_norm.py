@@ -23,6 +23,7 @@ class ModelNorm(Norm):
     name: str
     uses_moments: bool
     per_sample: bool
+    mask_multiplies: bool
     shape: Shape  # Of the image.
     dtype: np.dtype
     steps: Steps

@@ -8,6 +8,7 @@ from ..._passes.base import accumulator_type
 from ..graphs.formula import Formula, is_literal, is_plain
 from ..graphs.graph import Node, Value, in_order
 from .affine import Path, coefficients_of, steps_of
+from .masks import Mask
 from .model_norm import ModelNorm
 from .sums import Sum
 
@@ -47,12 +48,21 @@ class FoundNorm:
         return node.inputs if is_small and is_plain(node) else []
 
     def _needs(self, node: Node) -> list[Node]:
-        if found := Sum.read(node, self.source):
+        found = Sum.read(node, self.source)
+        if found and (not self.sums or found.mask == self.mask):  # One pass has one mask.
             self.sums[node] = found
         return [value.node for value in self._operands(node)]
 
     @property
+    def mask(self) -> Mask | None:
+        return next((found.mask for found in self.sums.values()), None)
+
+    @property
     def name(self) -> str:
+        return f"masked {self._kind}" if self.mask else self._kind
+
+    @property
+    def _kind(self) -> str:
         squares = [node for node, found in self.sums.items() if not found.is_linear]
         if not squares:
             return "gate" if self.sums else "scale and shift"
@@ -98,6 +108,7 @@ class FoundNorm:
             name=self.name,
             uses_moments=self.uses_moments,
             per_sample=self.per_sample,
+            mask_multiplies=bool(self.mask and self.mask.multiplies),
             shape=self.source.shape,
             dtype=self.source.dtype,
             steps=steps_of(self.path),

@@ -1,13 +1,23 @@
 """Reads elementwise work that has no name as a program that a kernel can carry."""
 
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
 from ..._passes.activations import OWN, Activation
 from ..._passes.base import FLOAT_TYPES, accumulator_type
+from ..._passes.geometry import Shape
+from ..._passes.norm import stack_rows
 from ..._passes.scalar.program import make_program
 from ..._passes.scalar.reading import Unreadable
 from ..graphs import numbers
-from ..graphs.graph import Graph, Value
+from ..graphs.graph import Graph, Value, define
 from ..graphs.regions import Region, Regions
-from .affine import coefficients_of, is_per_channel, parent
+from .affine import as_row, coefficients_of, is_per_channel, parent
 
 _LONGEST = 24  # Nodes.
 _MOST_OPERANDS = 3  # Each takes registers in every pass.
@@ -29,6 +39,21 @@ def _passes_a_gradient(region: Region) -> bool:
         if node.op != "stop_gradient" and not reached.isdisjoint(node.inputs):
             reached.update(value for value in node.outputs if value.dtype in FLOAT_TYPES)
     return region.y in reached
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))  # Many layers have the same.
+def _stacked(shape: Shape, dtype: np.dtype, *operands: Array) -> Array:
+    zeros = jnp.zeros(shape, dtype)
+    rows = (as_row(operand, dtype) + zeros for operand in operands)
+    return stack_rows([row.reshape(shape) for row in rows])
+
+
+def as_rows(operands: Sequence[Value], y: Value) -> Value:
+    """The operands of the activation that gives y, as a pass takes them."""
+    samples, *_, channels = y.shape
+    shape = (samples, channels) if any(value.shape[:1] > (1,) for value in operands) else (channels,)
+    rows = Value((len(operands), *shape), accumulator_type(y.dtype))
+    return define(rows, "rows", operands, functools.partial(_stacked, shape, rows.dtype), y.node.origin)
 
 
 class OwnActivations:

@@ -34,6 +34,8 @@ def _end_of_chain(y: Value, options: Options, users: Users, is_private: bool) ->
     chain, operands, outcome = read_chain(y.node)
     if chain.gate or chain.pool or chain.options != options or outcome.parts != [y]:
         return None
+    if operands.activation or operands.mask:  # A prologue takes neither.
+        return None
     # The moments will come from the later chain, so no layer may wait for them.
     if chain.norm and (not outcome.moments or _reaches_a_layer(outcome.moments, users)):
         return None

@@ -4,12 +4,15 @@ import dataclasses
 import functools
 
 import jax.numpy as jnp
+from jax import Array
 
+from ..._fusion import labels
 from ..._fusion.strategies import parts
 from ..graphs.graph import Graph, Node, Users, Value, define
 from .chains import Match, Matcher
 from .model_norm import ModelGate
 from .nodes import ValueOperands, ValueOutcome, add_chain, read_chain
+from .own_activations import as_rows
 
 
 def _replace(match: Match, y: Value) -> None:
@@ -21,9 +24,12 @@ def _replace(match: Match, y: Value) -> None:
         operands = operands._replace(
             bias=define(bias, "bias", match.bias.parameters, function, y.node.origin)
         )
+    if match.of_activation:
+        operands = operands._replace(activation=as_rows(match.of_activation, y))
     if match.norm:
         chain = dataclasses.replace(chain, norm=match.norm.cut_out())
-        operands = operands._replace(norm=match.norm.parameters)
+        mask = match.norm.mask and match.norm.mask.for_passes()
+        operands = operands._replace(norm=match.norm.parameters, mask=mask)
     if match.gate:
         chain = dataclasses.replace(chain, gate=ModelGate(match.gate.cut_out()))
         operands = operands._replace(gate=match.gate.parameters)
@@ -32,6 +38,22 @@ def _replace(match: Match, y: Value) -> None:
     origin = dataclasses.replace(named.origin, position=y.node.origin.position)
     moments = match.norm.moments if match.norm and match.measures else None
     add_chain(chain, operands, ValueOutcome([y], moments), origin)
+
+
+def _replace_sums(match: Match, y: Value) -> None:
+    found = match.norm
+    assert found and found.mask
+    norm = found.cut_out()
+
+    def measure(x: Array, mask: Array) -> Array:
+        with labels.fused(f"moments of a {norm.name}", "norm passes"):
+            return norm.moments_of(x, match.chain.options, mask)
+
+    define(
+        found.moments, "masked_moments", [match.x, found.mask.for_passes()], measure, found.mask.node.origin
+    )
+    for node in found.path:
+        node.refusal = "XLA applies the norm for nothing in the elementwise work after it"
 
 
 def _take_in_what_comes_before(node: Node, users: Users) -> None:
@@ -56,7 +78,7 @@ def replace_chains(graph: Graph) -> None:
     for node in reversed(graph.nodes()):
         if len(node.outputs) == 1 and (match := matcher.ending_at(node.outputs[0])):
             matcher.replaced |= match.nodes
-            _replace(match, node.outputs[0])
+            (_replace_sums if match.only_measures else _replace)(match, node.outputs[0])
     users = graph.users()
     for node in graph.nodes():
         if node.op in ("chain", "conv"):

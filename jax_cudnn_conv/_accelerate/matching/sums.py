@@ -13,6 +13,7 @@ from jax import Array
 from ..._passes.norm import rows_of, stack_rows
 from ..graphs.graph import Node, Value, define
 from .affine import Affine, Path, Steps, coefficients_of, holds, steps_of, walk_back
+from .masks import Mask, mask_of
 
 
 @dataclasses.dataclass
@@ -23,12 +24,22 @@ class Sum:
     outer: Path  # From the product, or else from the source, to what is summed.
     product: Node | None = None
     factors: Sequence[Path] = ()
+    mask: Mask | None = None  # It is the last step before the sum.
 
     @classmethod
     def read(cls, node: Node, source: Value) -> "Sum | None":
         if node.op not in ("sum", "moments"):
             return None
-        root, outer = walk_back(node.inputs[0], source)
+        summed = node.inputs[0]
+        if found := cls._of(node, summed, source):
+            return found
+        mask = mask_of(summed) if node.op == "sum" else None
+        found = mask and cls._of(node, mask.image, source)
+        return found and dataclasses.replace(found, mask=mask)
+
+    @classmethod
+    def _of(cls, node: Node, summed: Value, source: Value) -> "Sum | None":
+        root, outer = walk_back(summed, source)
         if root is source:
             return cls(node, outer)
         is_square = root.op == "square" or (root.op == "integer_pow" and root.node.params["y"] == 2)
@@ -45,7 +56,7 @@ class Sum:
 
     @property
     def nodes(self) -> list[Node]:
-        return [self.node, *self.affine_nodes, *filter(None, [self.product])]
+        return [self.node, *self.affine_nodes, *filter(None, [self.product, self.mask and self.mask.node])]
 
     @property
     def is_linear(self) -> bool:

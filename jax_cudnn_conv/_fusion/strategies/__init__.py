@@ -15,10 +15,20 @@ from ..._primitive.sharding import split_alike
 from .. import labels
 from ..chain import Chain, Operands, Outcome
 from ..differentiation import differentiated_as
-from . import epilogue, for_norms, open_end, parts, pooling, prologue, split_channels, upsampling
+from . import (
+    epilogue,
+    for_norms,
+    learned_activation,
+    open_end,
+    parts,
+    pooling,
+    prologue,
+    split_channels,
+    upsampling,
+)
 
 # Each takes away a link that the later ones know nothing of, or ends a chain that has no norm.
-_IN_ORDER: tuple[Any, ...] = (prologue, parts, upsampling, open_end, pooling, epilogue)
+_IN_ORDER: tuple[Any, ...] = (learned_activation, prologue, parts, upsampling, open_end, pooling, epilogue)
 
 
 def _evenly_split(chain: Chain, operands: Operands) -> Operands:

@@ -42,7 +42,7 @@ def _is_wide_enough(conv: ConvPass, x: Any, kernel: Any) -> bool:
 def pays_off(chain: Chain, operands: Operands) -> bool:
     """Whether keeping the parts apart moves less memory than joining them."""
     if chain.conv is None:
-        is_plain = not (chain.gate or chain.pool) and operands.residual is None
+        is_plain = not (chain.gate or chain.pool) and operands.residual is None and operands.mask is None
         return bool(chain.norm and chain.norm.uses_moments and is_plain)
     parts = operands.inputs
     if chain.upsampling or chain.conv.geometry.groups > 1:

@@ -28,7 +28,7 @@ struct {name} : Activation<A, {operand_count}, false> {{
   __device__ A Gradient(A x, A dy) const {{
 {gradient}
   }}
-  __device__ void OperandGradients(A x, A dy, A* gradients) const {{
+  __device__ A OperandGradients(A x, A dy, A* gradients) const {{
 {operand_gradients}
   }}
 }};
@@ -67,12 +67,13 @@ def make_program(term: Term, operand_count: int, dtype: np.dtype) -> Program:
     dx, *doperands = reader.jaxpr(traced(gradients, *scalars), [dy, *arguments])
     names = ["x", *(f"this->operands[{i}]" for i in range(operand_count)), "dy"]
     name = f"Own{term.digest}"
+    of_operands = {f"gradients[{i}] =": gradient for i, gradient in enumerate(doperands)}
     source = _SOURCE.format(
         name=name,
         operand_count=operand_count,
         value=_statements({"return": term}, names),
         gradient=_statements({"return": dx}, names),
-        operand_gradients=_statements({f"gradients[{i}] =": d for i, d in enumerate(doperands)}, names),
+        operand_gradients=_statements(of_operands | {"return": dx}, names),
     )
     return Program(term, operand_count, name, source)
 
