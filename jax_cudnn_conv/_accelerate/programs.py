@@ -38,8 +38,8 @@ _STEPS = (
     join_learned_activations,
     hand_on_skips,
     join_hidden_layers,
-    label_leftovers,
     join_statistics,
+    label_leftovers,
 )
 
 

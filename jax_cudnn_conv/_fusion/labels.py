@@ -4,16 +4,25 @@ The marks are named scopes. Unlike a log, they survive `jit`'s cache and follow 
 """
 
 import contextlib
+import functools
 import itertools
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 
 WHOLE_FUNCTION = "all but convolutions"
+# The reasons for which `explain` knows a remedy.
+PLAIN_FUNCTION = "accelerate fuses nothing in a plain function, which takes fuse or a wrapped model"
+WIDER_RESULT = "its result is wider than its input"
+ANOTHER_USE = "a value inside it has another use"
+
+Scope = Callable[[], contextlib.AbstractContextManager[None]]
 
 _MIXED_PRECISION = "jcc[mixed precision]"
 _serial_numbers = itertools.count()
+_TRANSFORMATION = re.compile(r"\w+\(|\)")
 _PATTERN = re.compile(r"jcc\[(fused|left); ([^;\]]*); ([^;\]]*); (\d+)\]")
 
 
@@ -29,7 +38,12 @@ def fused(what: str, strategy: str) -> contextlib.AbstractContextManager[None]:
 
 
 def left_to_xla(what: str, reason: str) -> contextlib.AbstractContextManager[None]:
-    return jax.named_scope(f"jcc[left; {what}; {reason}; {next(_serial_numbers)}]")
+    return for_one_leftover(what, reason)()
+
+
+def for_one_leftover(what: str, reason: str) -> Scope:
+    """All that runs in this scope counts as one layer, however often the scope is entered."""
+    return functools.partial(jax.named_scope, f"jcc[left; {what}; {reason}; {next(_serial_numbers)}]")
 
 
 def mixed_precision() -> contextlib.AbstractContextManager[None]:
@@ -42,7 +56,8 @@ def is_mixed_precision(scope: str) -> bool:
 
 def layer_of(scope: str) -> str:
     """The model's own names. It ends at the first chain, inside which a backward pass repeats them."""
-    return _PATTERN.sub("", scope.partition("jcc[fused;")[0]).replace(_MIXED_PRECISION, "")
+    names = _PATTERN.sub("", scope.partition("jcc[fused;")[0]).replace(_MIXED_PRECISION, "")
+    return "/".join(filter(None, _TRANSFORMATION.sub("", names).split("/")))
 
 
 def in_scope(scope: str) -> list[Label]:

@@ -49,6 +49,7 @@ class Origin:
 
     position: int = -1
     scope: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    layer: Any = None  # The model's names around it, which are equal within one layer.
 
 
 @dataclasses.dataclass(eq=False, repr=False)

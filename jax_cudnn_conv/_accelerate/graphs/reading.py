@@ -88,7 +88,7 @@ class _Reader:
         return list(map(value_of, jaxpr.outvars))
 
     def _node(self, eqn: core.JaxprEqn, operands: list[Value], names: Any) -> Node:
-        origin = Origin(next(self.positions), functools.partial(_scope, eqn, names))
+        origin = Origin(next(self.positions), functools.partial(_scope, eqn, names), names)
         outputs = [_value(variable.aval) for variable in eqn.outvars]
         apply = functools.partial(self.bind, eqn)
         node = Node(eqn.primitive.name, operands, outputs, apply, origin, dict(eqn.params), eqn=eqn)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..._base.options import current_options
+from ..._fusion import labels
 from ..._fusion.chain import Chain
 from ..._passes.base import FLOAT_TYPES
 from ..._passes.pool import MaxPool
@@ -196,7 +197,7 @@ class Matcher:
             if source.dtype == last.dtype and not is_widened:
                 yield source, path
             elif is_widened and parent(source):
-                FoundNorm(source.operand, [source.node, *path]).refuse("its result is wider than its input")
+                FoundNorm(source.operand, [source.node, *path]).refuse(labels.WIDER_RESULT)
             path = [source.node, *path]
             source = parent(source)
 
@@ -207,7 +208,7 @@ class Matcher:
             inner = (value for node in nodes for value in node.outputs if value.is_image and value is not y)
             if all(self._only_feeds(value, nodes) for value in inner):
                 return self._convolved(norm, nodes)
-            norm.refuse("a value inside it has another use")
+            norm.refuse(labels.ANOTHER_USE)
         return None
 
     def _convolved(self, norm: FoundNorm, nodes: frozenset[Node]) -> Match | None:
@@ -220,6 +221,8 @@ class Matcher:
         if norm.uses_moments and norm.only_adds:  # The first step of a variance that is no part of a norm.
             return None
         if not norm.uses_moments:
+            if match.conv and norm.per_sample:
+                norm.refuse_path("a convolution's epilogue has no scale or shift for each sample")
             if not match.conv or norm.per_sample:
                 return None
             if norm.only_adds:

@@ -100,6 +100,10 @@ class FoundNorm:
         for node in self.sums:
             node.refusal = node.refusal or reason
 
+    def refuse_path(self, reason: str) -> None:
+        for node in self.path:
+            node.refusal = node.refusal or reason
+
     def cut_out(self) -> ModelNorm:
         """From now on its sums come from `self.moments`, for the norm itself and for any other user."""
         for found in self.sums.values():

@@ -52,8 +52,7 @@ def _replace_sums(match: Match, y: Value) -> None:
     define(
         found.moments, "masked_moments", [match.x, found.mask.for_passes()], measure, found.mask.node.origin
     )
-    for node in found.path:
-        node.refusal = "XLA applies the norm for nothing in the elementwise work after it"
+    found.refuse_path("XLA applies the masked norm for nothing in the elementwise work after it")
 
 
 def _take_in_what_comes_before(node: Node, users: Users) -> None:

@@ -32,7 +32,8 @@ def accelerate(model: Model, *, dtype: Any = None) -> Model:
     Args:
         model: a module of Flax Linen, Flax NNX or Equinox, a transformed function of Haiku, or a Keras 3
             model. The result is of the same kind, and has the same variables. Any other callable, such as a
-            whole training step, has its convolutions sent through this package and nothing fused.
+            whole training step, has its convolutions sent through this package and nothing fused. For a
+            model that is a plain function, use `fuse`.
         dtype: bfloat16 or float16 for mixed precision, as in `fuse`. It replaces that of an earlier wrapping.
     """
     half_type = products.half_type(dtype)
@@ -54,8 +55,7 @@ def accelerate(model: Model, *, dtype: Any = None) -> Model:
 
     @functools.wraps(rerouted)
     def labelled(*args: Any, **kwargs: Any) -> Any:
-        reason = "accelerate wraps a function, and wrapping the model would fuse more"
-        with labels.left_to_xla(labels.WHOLE_FUNCTION, reason), products.using(half_type):
+        with labels.left_to_xla(labels.WHOLE_FUNCTION, labels.PLAIN_FUNCTION), products.using(half_type):
             return rerouted(*args, **kwargs)
 
     return cast(Any, labelled)

@@ -1,0 +1,111 @@
+"""Counts what was fused, rerouted and left to XLA, from the labels on a program's steps."""
+
+import collections
+from collections.abc import Sequence
+
+from jax.extend.core import primitives
+
+from ..._fusion import labels
+from ..._passes.conv import ROLES
+from ..._primitive.primitive import pass_p
+from .report import Leftover
+from .traffic import Step, bytes_moved
+
+Totals = dict[tuple[str, str], int]
+
+NOT_WRAPPED = "it is outside accelerate and fuse, or hidden from them"
+_LEAST_SHARE = 1e-3  # Of the traffic, for a layer's work that has no label.
+
+
+def is_backward(scope: str) -> bool:
+    return "transpose(" in scope
+
+
+def _chains(step: Step) -> list[labels.Label]:
+    """A strategy may hand simpler chains to others, which come after its own."""
+    return [label for label in labels.in_scope(step.scope) if label.is_fused and label.detail != "open end"]
+
+
+def _reasons(step: Step) -> list[labels.Label]:
+    return [] if _chains(step) else [label for label in labels.in_scope(step.scope) if not label.is_fused]
+
+
+def _is_lax_convolution(step: Step) -> bool:
+    return step.equation.primitive is primitives.conv_general_dilated_p
+
+
+def fused(steps: Sequence[Step]) -> Totals:
+    """How many chains there are, by their links and strategies."""
+    strategies: dict[labels.Label, dict[str, None]] = {}
+    for chains in filter(None, map(_chains, steps)):
+        strategies.setdefault(chains[0], {}).update(dict.fromkeys(label.detail for label in chains))
+    return dict(collections.Counter((chain.what, ", ".join(names)) for chain, names in strategies.items()))
+
+
+def left(steps: Sequence[Step]) -> Totals:
+    """How many layers were left, by their kind and the reason."""
+    found: set[labels.Label] = set()
+    for number, step in enumerate(steps):
+        reasons, is_pass = _reasons(step), step.equation.primitive is pass_p
+        # A whole function's label counts only where a convolution in it has stayed alone.
+        found.update(label for label in reasons if (label.what == labels.WHOLE_FUNCTION) == is_pass)
+        if _is_lax_convolution(step) and not (reasons or _chains(step)):
+            found.add(labels.Label(False, "convolution", NOT_WRAPPED, -number))
+    return dict(collections.Counter((label.what, label.detail) for label in sorted(found)))
+
+
+def rerouted(steps: Sequence[Step]) -> Totals:
+    """How many convolutions run as our passes with nothing fused, by their kind and the reason."""
+    found = []
+    for step in steps:
+        name = getattr(step.equation.params.get("pass_"), "name", None)
+        if name in ("fprop", "dgrad") and not (_chains(step) or is_backward(step.scope)):
+            reasons = [label.detail for label in _reasons(step)] or ["no link beside it can join it"]
+            found.append(("conv" if name == "fprop" else "transposed conv", reasons[-1]))
+    return dict(collections.Counter(found))
+
+
+def types(steps: Sequence[Step]) -> Totals:
+    kinds = dict.fromkeys([*ROLES, "conv_general_dilated"], "convolution") | {"dot_general": "dense"}
+    found = []
+    for step in steps:
+        pass_ = step.equation.params.get("pass_")
+        name = getattr(pass_, "conv", pass_).name if pass_ else step.equation.primitive.name
+        if name in kinds:
+            found.append((kinds[name], str(step.equation.invars[0].aval.dtype)))  # type: ignore[attr-defined]
+    return dict(collections.Counter(sorted(found)))
+
+
+def _label_of(step: Step) -> labels.Label:
+    """Of a step that XLA runs. One that is made up here has the serial number -1."""
+    reasons, chains = _reasons(step), _chains(step)
+    if reasons and reasons[-1].what != labels.WHOLE_FUNCTION:
+        return reasons[-1]
+    if _is_lax_convolution(step):
+        what, reason = "convolution", NOT_WRAPPED
+    elif step.equation.primitive is primitives.dot_general_p and not chains:
+        what, reason = "matrix product", "XLA's own are as fast as any"
+    elif chains:
+        what, reason = f"a part of {chains[0].what}", "its strategy has no pass for this step"
+    elif reasons:
+        what, reason = reasons[-1].what, reasons[-1].detail
+    else:
+        what, reason = "other work", "it is outside accelerate and fuse, as a loss is, or works on parameters"
+    return labels.Label(False, what, reason, -1)
+
+
+def leftovers(steps: Sequence[Step]) -> tuple[Leftover, ...]:
+    """What XLA runs in each layer, with its share of the traffic. The largest comes first."""
+    owners = {id(step): (labels.layer_of(step.scope), _label_of(step)) for step in steps}
+    moved = list(bytes_moved(steps, lambda step: (owners[id(step)], is_backward(step.scope))))
+    total = max(sum(moved), 1)
+    shares: dict[tuple[str, labels.Label], float] = collections.defaultdict(float)
+    for step, size in zip(steps, moved):
+        if step.equation.primitive is not pass_p:
+            shares[owners[id(step)]] += size / total
+    found = (
+        Leftover(label.what, layer, share, label.detail)
+        for (layer, label), share in shares.items()
+        if label.serial >= 0 or share >= _LEAST_SHARE
+    )
+    return tuple(sorted(found, key=lambda leftover: -leftover.share))
