@@ -125,7 +125,7 @@ class NormCall {
 
 Launches Statistics(Call& call) {
   NormCall norm(call);
-  norm.args.mask_multiplies = call.Flag("mask_multiplies");
+  norm.arguments.push_back(call.Flag("mask_multiplies"));
   return norm.Reduce("norm/forward.cuh", "NormStatisticsKernel", "moments", norm.Moments(),
                      norm.args.per_sample);
 }

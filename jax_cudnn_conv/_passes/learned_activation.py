@@ -35,9 +35,9 @@ class Activate(NormPass):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ActivateBackward(NormPass):
-    """The sums of dx and of each operand's gradient, and dx. `skip` is a further gradient of x, which is added.
+    """The sums of dx and of each operand's gradient, and dx.
 
-    The sum of dx is the gradient of a bias before the activation.
+    `skip` is a further gradient of x, which is added. The sum of dx is the gradient of a bias before x.
     """
 
     name = "activate_backward"

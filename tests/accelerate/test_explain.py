@@ -88,6 +88,68 @@ def test_a_wrapped_step_is_told_to_wrap_the_model():
     )
 
 
+def weighted(x):
+    weights = jnp.abs(X[..., :1])
+    return x * lax.rsqrt((jnp.square(x) * weights).mean((0, 1, 2)))
+
+
+OTHER_WORK = {
+    "rev": (lambda x: x[:, ::-1], "it copies an array"),
+    "resize": (lambda x: jax.image.resize(x, (2, 11, 8, 4), "cubic"), "we have no pass"),
+    "cumsum": (lambda x: x.cumsum(1), "we have no pass"),
+    "mul": (lambda x: x * X[:, :1, :1], "no scale or shift for each sample"),
+    "norm": (weighted, "other than 0 and 1"),
+}
+
+
+@pytest.mark.parametrize("what", OTHER_WORK)
+def test_any_work_on_an_image_is_listed_with_its_layer(what):
+    function, reason = OTHER_WORK[what]
+
+    def f(x, w):
+        return lax_conv(jax.named_scope("middle")(function)(lax_conv(x, w)), w)
+
+    explanation = jcc.explain(jcc.fuse(f), X, random(3, 3, 4, 4))
+    (found,) = [part for part in explanation.leftovers if what in part.what]
+    assert found.layer == "middle" and reason in found.reason
+    assert explanation.left[found.what, found.reason] == 1
+    assert sum(explanation.rerouted.values()) == 2 and not explanation.fused
+
+
+def test_shares_count_each_stored_array_once_and_every_turn_of_a_loop():
+    def f(x, w):
+        with jax.named_scope("before"):
+            x = jnp.cos(x) * x + x
+        return lax.scan(lambda x, _: (lax_conv(x, w), None), x, length=3)[0]
+
+    x = jax.ShapeDtypeStruct((64, 64, 64, 4), np.float32)
+    (found,) = jcc.explain(jcc.fuse(f), x, random(3, 3, 4, 4)).leftovers
+    assert (found.layer, found.share) == ("before", pytest.approx(1 / 4, rel=1e-3))
+
+
+def plain_function(w, x):
+    return nn.relu(lax_conv(x, w)).sum()
+
+
+def with_a_wide_norm(w, x):
+    return standardise(lax_conv(x.astype(jnp.bfloat16), w.astype(jnp.bfloat16)).astype(x.dtype)).max()
+
+
+ADVICE = {
+    "Wrap the model, as": jax.grad(plain_function),
+    "Use fuse(function)": jax.grad(jcc.accelerate(plain_function)),
+    "in place of the step": jcc.accelerate(jax.grad(plain_function)),
+    "dtype=jnp.bfloat16": jax.grad(jcc.fuse(plain_function)),
+    "Give the norms": jax.grad(jcc.fuse(with_a_wide_norm)),
+}
+
+
+@pytest.mark.parametrize("words", ADVICE)
+def test_the_first_screen_says_what_to_do_next(words):
+    lines = str(jcc.explain(ADVICE[words], random(3, 3, 4, 4), X)).splitlines()[:24]
+    assert [words in line for line in lines if line.startswith("Next: ")] == [True]
+
+
 def nnx_model():
     rngs = nnx.Rngs(0)
     layers = nnx.Conv(4, 4, (3, 3), rngs=rngs), nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)

@@ -33,6 +33,21 @@ def norm(x, v, at, axes=(0, 1, 2)):
     return at((deviation * at(lax.rsqrt(var + 1e-3) * v) + v / 2).astype(x.dtype))
 
 
+def masked_norm(x, mask, at, multiplies):
+    wide = at(x).astype(jnp.promote_types(x.dtype, "float32"))
+    keep = at(mask.astype(wide.dtype)) if multiplies else mask
+
+    def mean(values):
+        return at(at(values * keep if multiplies else jnp.where(keep, values, 0)).sum((0, 1, 2)) / mask.sum())
+
+    deviation = at(wide - mean(wide))
+    return at((deviation * lax.rsqrt(mean(jnp.square(deviation)) + 1e-3)).astype(x.dtype))
+
+
+def snake(x, alpha, at):
+    return x + at(jnp.square(jnp.sin(at(jnp.clip(x, -9, 9) * at(alpha))))) / alpha
+
+
 def group_norm(x, v, at):
     return norm(x.reshape(*x.shape[:-1], 2, -1), v.reshape(2, -1), at, (1, 2, 4)).reshape(x.shape)
 
@@ -70,6 +85,10 @@ BLOCKS = {
     ),
     "learned slope": lambda x, w, v, act, at: (lambda y: jnp.where(y > 0, act(y), at(v) * y))(norm(x, v, at)),
     "channels first": channels_first,
+    "snake": lambda x, w, v, act, at: (lambda z: conv(at(snake(z, v, at)), w) + z)(at(at(conv(x, w)) + v)),
+    "fixed norm": lambda x, w, v, act, at: conv(at(act(at(at(at(x) - v) * at(v)) + v)), w) + x,
+    "masked by where": lambda x, w, v, act, at: act(masked_norm(conv(x, w), x[..., :1] > -1, at, False)),
+    "masked by a product": lambda x, w, v, act, at: act(masked_norm(x, x[:, ::-1, :, :1] > -1, at, True)),
 }
 
 

@@ -247,7 +247,7 @@ def _learned_activations(shape, dtype, per_sample, activation):
 
 def _with_own_activations():
     for per_sample in (False, True):
-        arrays = _norm_arrays((3, 50, 24), np.float32, per_sample, 1)
+        arrays = _norm_arrays((3, 50, 24), np.float32 if per_sample else jnp.bfloat16, per_sample, 1)
         yield _example(Statistics, arrays, per_sample=per_sample, masked=True, mask_multiplies=True)
     yield from _learned_activations((3, 500, 96), jnp.bfloat16, False, SNAKE)
     yield from _learned_activations((2, 19, 23, 36), np.float32, False, LEARNED)

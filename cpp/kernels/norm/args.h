@@ -30,7 +30,6 @@ struct NormArgs {
   const void* skip;      // May be null, and must be with a gate. A further gradient of x.
   const bool* mask;      // May be null. One value per row, or at a width of 1 per element.
   bool mask_per_row;
-  bool mask_multiplies;  // A masked value that is not finite then makes the moments NaN.
 
   void* out;        // y, g or dx. May be the same memory as x or dy.
   void* reduced;    // (fields, samples, channels)

@@ -5,7 +5,8 @@
 
 namespace jcc {
 
-template <typename T, int V>
+// If the mask multiplies, a masked value that is not finite makes the moments NaN.
+template <typename T, int V, bool kMaskMultiplies>
 __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
     NormStatisticsKernel(const __grid_constant__ NormArgs args) {
   constexpr int U = 2 * kRowsInFlight;
@@ -17,7 +18,7 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
     for (int u = 0; u < U; ++u) {
       if (rows.Unmasked(u)) {
         running.Add(x[u]);
-      } else if (args.mask_multiplies) {
+      } else if constexpr (kMaskMultiplies) {
 #pragma unroll
         for (int v = 0; v < V; ++v) running.sum[v] += 0 * x[u][v];
       }

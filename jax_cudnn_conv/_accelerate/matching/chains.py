@@ -10,6 +10,7 @@ from typing import Any
 from ..._base.options import current_options
 from ..._fusion import labels
 from ..._fusion.chain import Chain
+from ..._passes.activations import Activation
 from ..._passes.base import FLOAT_TYPES
 from ..._passes.pool import MaxPool
 from ..graphs import numbers
@@ -19,7 +20,7 @@ from ..graphs.regions import Region
 from ..graphs.windows import ONLY_CONVOLUTIONS
 from .affine import Path, coefficients_of, holds, parent
 from .norms import FoundNorm
-from .own_activations import OwnActivations
+from .own_activations import OwnActivations, after_scale_and_shift
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Match:
     norm: FoundNorm | None = None
     residual: Value | None = None
     gate: FoundNorm | None = None
-    of_activation: Sequence[Value] = ()  # Its operands, if no norm holds them.
+    of_activation: FoundNorm | None = None  # It gives the activation's operands, if the chain has no norm.
     only_measures: bool = False  # A pass takes the norm's moments, and XLA does the rest.
 
     def extended(self, nodes: Path | set[Node], **links: Any) -> "Match":
@@ -126,8 +127,9 @@ class Matcher:
         y, casts = self._before_casts(last, last)
         if y.op != "activation":
             match = self._added(last, last)
-        elif self._only_feeds(y.operand, {y.node}) and (match := self._added(y.operand, last)):
-            match = match.extended([*casts, y.node], activation=y.node.params["activation"])
+        elif self._only_feeds(y.operand, {y.node}):
+            match = self._before_activation(y.operand, y.node.params["activation"], last)
+            match = match and match.extended([*casts, y.node])
         else:
             match = None
         return match or self._with_own_activation(y, casts, last)
@@ -136,26 +138,57 @@ class Matcher:
         if not (found := self._own_activations.ending_in(y)):
             return None
         region, activation = found
-        is_private = self._only_feeds(region.x, set(region.nodes))
-        match = self._added(region.x, last, region.operands) if is_private else None
-        if region.operands and not (match and match.norm):
-            match = self._before_learned_activation(region, last)
-        return match and match.extended([*casts, *region.nodes], activation=activation)
+        match = None
+        if self._only_feeds(region.x, set(region.nodes)):
+            match = self._before_activation(region.x, activation, last, region.operands)
+        if region.operands and not match:
+            match = self._with_learned_activation(region, activation, last)
+        return match and match.extended([*casts, *region.nodes])
 
-    def _before_learned_activation(self, region: Region, last: Value) -> Match | None:
-        """Without a norm it is a chain of its own. That pays between two arrays that are stored anyway."""
+    def _before_activation(
+        self, x: Value, activation: Activation, last: Value, operands: Sequence[Value] = ()
+    ) -> Match | None:
+        match = self._added(x, last, operands)
+        if operands and not (match and match.norm):  # Here only a norm can carry them.
+            return None
+        if match:
+            return match.extended([], activation=activation)
+        return self._with_fixed_norm(x, activation, last)
+
+    def _with_learned_activation(self, region: Region, activation: Activation, last: Value) -> Match | None:
         x, nodes = region.x, frozenset(region.nodes)
         if x.op == "convert_element_type" and x.dtype != last.dtype and self._only_feeds(x, nodes):
             x, nodes = x.operand, nodes | {x.node}
+        if not holds(region.x.dtype, last.dtype):
+            return None
+        return self._alone(activation, FoundNorm(x, [], region.operands), nodes, last)
+
+    def _with_fixed_norm(self, y: Value, activation: Activation, last: Value) -> Match | None:
+        """A scale and shift that no convolution takes become the operands of the activation after them."""
+        norm = self._norm_ending_in(y, last)
+        if not norm or norm.uses_moments or norm.only_adds or not norm.parameters:
+            return None
+        both = after_scale_and_shift(activation, last.dtype)
+        return both and self._alone(both, norm, frozenset(norm.path), last)
+
+    def _alone(
+        self, activation: Activation, operands: FoundNorm, nodes: frozenset[Node], last: Value
+    ) -> Match | None:
+        """An activation as a chain of its own. That pays only between two arrays that are stored anyway."""
+        x = operands.source
         if self.options.implementation == "cudnn":
             reason = ONLY_CONVOLUTIONS
-        elif not (x.is_image and x.dtype == last.dtype and holds(region.x.dtype, x.dtype)):
+        elif not x.is_image or x.dtype != last.dtype:
             reason = "its input and its result differ in type"
         elif self._xla_would_join(self.users[last]) or not self._is_stored(x, nodes):
             reason = "XLA joins it with the elementwise work beside it, which a pass of ours would cut off"
+        elif operands.uses_moments or not self.users[x].isdisjoint(
+            in_order(v.node for v in operands.parameters)
+        ):
+            reason = "its coefficients come from its own input, in a way that no norm of ours covers"
         else:
-            return Match(Chain(self.options), x, nodes, of_activation=region.operands)
-        for node in region.nodes:
+            return Match(Chain(self.options, activation=activation), x, nodes, of_activation=operands)
+        for node in nodes:
             node.refusal = node.refusal or reason
         return None
 
@@ -201,15 +234,20 @@ class Matcher:
             path = [source.node, *path]
             source = parent(source)
 
-    def _normalised(self, y: Value, last: Value, of_activation: Sequence[Value]) -> Match | None:
+    def _norm_ending_in(self, y: Value, last: Value, of_activation: Sequence[Value] = ()) -> FoundNorm | None:
+        """The longest whose inner values have no other use. Its path may be empty."""
         for source, path in reversed(list(self._sources(y, last))):
             norm = FoundNorm(source, path, of_activation)
-            nodes = frozenset(norm.image_nodes)
+            nodes = norm.image_nodes
             inner = (value for node in nodes for value in node.outputs if value.is_image and value is not y)
             if all(self._only_feeds(value, nodes) for value in inner):
-                return self._convolved(norm, nodes)
+                return norm
             norm.refuse(labels.ANOTHER_USE)
         return None
+
+    def _normalised(self, y: Value, last: Value, of_activation: Sequence[Value]) -> Match | None:
+        norm = self._norm_ending_in(y, last, of_activation)
+        return norm and self._convolved(norm, frozenset(norm.image_nodes))
 
     def _convolved(self, norm: FoundNorm, nodes: frozenset[Node]) -> Match | None:
         z = norm.source

@@ -8,7 +8,9 @@ from ..._base import jax_internals
 from ..._fusion import labels
 from ..graphs.graph import Graph, Node, Users, Value, in_order
 from ..graphs.reading import is_elementwise
+from ..mixed.storage import interpolates
 from .affine import is_per_channel
+from .masks import why_no_mask
 
 _MOST_STEPS = 12  # From a sum of squares to the root of a variance.
 _ALWAYS_LARGE = 2**18  # Elements.
@@ -26,7 +28,10 @@ _NAMES = {
     **dict.fromkeys(["as_image", "from_image"], "transpose"),
     "broadcast_in_dim": "broadcast",
     "convert_element_type": "cast",
+    "dot_general": "resize",
     "join": "concatenate",
+    "reduce_max": "maximum",
+    "reduce_min": "minimum",
     "reduce_sum": "sum",
     "select_n": "where",
     "zero_pad": "pad",
@@ -41,7 +46,7 @@ def _joins_its_neighbours(node: Node) -> bool:
 def _is_xlas_alone(node: Node) -> bool:
     """A program inside a node has labels of its own, and `explain` knows dense products without one."""
     if node.eqn is None or "pass_" in node.params or node.op in ("dot_general", "conv_general_dilated"):
-        return False
+        return interpolates(node)
     has_rules = node.op.startswith("custom_")
     return has_rules or node.op.startswith(("reduce", "scatter")) or not jax_internals.inner_jaxprs(node.eqn)
 
@@ -51,7 +56,9 @@ def _sums_squares(node: Node) -> bool:
     while x.op in ("convert_element_type", "from_image"):
         x = x.operand
     is_product = x.op == "mul" and len({v.shape for v in x.node.inputs}) == 1
-    is_masked = x.op in ("mul", "select_n") and any(v.op in ("square", "integer_pow", "mul") for v in x.node.inputs)
+    is_masked = x.op in ("mul", "select_n") and any(
+        v.op in ("square", "integer_pow", "mul") for v in x.node.inputs
+    )
     return x.op in ("square", "integer_pow") or is_product or is_masked
 
 
@@ -75,7 +82,9 @@ def _kind(node: Node, users: Users) -> str | None:
 def _reason_for_layer(node: Node) -> str:
     """Of a norm or a pool. It has no refusal if no match came as far as it."""
     if node.op == "sum":
-        return node.refusal or "its sums do not give a scale and a shift of what they sum"
+        return (
+            node.refusal or why_no_mask(node) or "its sums do not give a scale and a shift of what they sum"
+        )
     return node.refusal or "it is not between images of several pixels whose channels are known"
 
 
@@ -96,7 +105,7 @@ class _Leftovers:
         self._least = min(_ALWAYS_LARGE, _LARGE_SHARE * max(sizes, default=0))
 
     def _works_on_a_large_array(self, node: Node) -> bool:
-        values = [value for value in (*node.inputs, *node.outputs) if not value.is_constant]
+        values = (*node.inputs, *node.outputs)
         if node.makes_a_kernel:
             return any(value.size >= _ALWAYS_LARGE for value in values)
         return any(value.is_image or value.size >= self._least for value in values)
@@ -124,7 +133,9 @@ class _Leftovers:
     def _is_worth_naming(self, part: Sequence[Node]) -> bool:
         if all(node.makes_a_kernel for node in part):
             return any(node.op not in (*_INCIDENTAL, "rev") for node in part)
-        return any(node.op not in ("copy", "name", "pvary", "reshape", "squeeze", "stop_gradient") for node in part)
+        return any(
+            node.op not in ("copy", "name", "pvary", "reshape", "squeeze", "stop_gradient") for node in part
+        )
 
     def describe(self, part: Sequence[Node]) -> tuple[str, str]:
         """What it is, and why it is left."""
@@ -136,6 +147,12 @@ class _Leftovers:
         large = list(filter(self._works_on_a_large_array, part))
         refusals = [node.refusal for node in large if node.refusal and node.op not in _SUMS]
         return _operations(large), refusals[-1] if refusals else self._reason(large)
+
+    def why_alone(self, conv: Node) -> str:
+        users = self._users[conv.outputs[0]]
+        if any(value.op == "mask" for user in users for value in user.inputs):
+            return "a masked norm follows it, and no epilogue takes a mask"
+        return "its result has several uses" if len(users) > 1 else "no link that follows it can join it"
 
     def _reason(self, part: Sequence[Node]) -> str:
         """For work that no match has refused."""
@@ -157,7 +174,9 @@ class _Leftovers:
 
 
 def _goes_on_into(earlier: Node, node: Node) -> bool:
-    """A residual stream would make one part of a whole network, so its sums end one."""
+    """A residual stream would make one part of a whole network, so its sums end one. So does a pool."""
+    if earlier.op in ("reduce_max", "reduce_min") and earlier.outputs[0].is_image:
+        return False
     sources = {_start_of_work(value) for value in earlier.inputs if not is_per_channel(value)}
     is_residual_sum = earlier.op == "add" and len(sources) == 2
     return earlier.origin.layer == node.origin.layer and not is_residual_sum
@@ -187,3 +206,6 @@ def label_leftovers(graph: Graph) -> None:
         label = labels.for_one_leftover(*leftovers.describe(part))
         for node in part:
             node.apply = _labelled(node.apply, label)
+    for node in graph.nodes():
+        if node.op == "conv":
+            node.apply = _labelled(node.apply, labels.for_one_leftover("conv", leftovers.why_alone(node)))

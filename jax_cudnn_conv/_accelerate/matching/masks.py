@@ -82,6 +82,18 @@ def mask_of(masked: Value) -> Mask | None:
     return None
 
 
+def why_no_mask(sum_: Node) -> str:
+    """For a sum of squares that are weighted or selected, but not by a mask that we take."""
+    summed = sum_.inputs[0]
+    if summed.op not in ("mul", "select_n") or parent(summed) or mask_of(summed):
+        return ""
+    if summed.op == "select_n":
+        return "" if summed.operand.shape[-1:] <= (1,) else "its mask differs among the channels"
+    if any(value.shape != summed.shape for value in summed.node.inputs):
+        return "its weights may be other than 0 and 1, unlike those that are made of booleans"
+    return ""
+
+
 def _masks_pixels(mask: Value, image: Value) -> bool:
     """With a mask for each channel, our kernels would load one element at a time."""
     fits = image.is_image and np.broadcast_shapes(mask.shape, image.shape) == image.shape

@@ -1,23 +1,21 @@
 """Reads elementwise work that has no name as a program that a kernel can carry."""
 
 import functools
-from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from ..._passes.activations import OWN, Activation
 from ..._passes.base import FLOAT_TYPES, accumulator_type
-from ..._passes.geometry import Shape
-from ..._passes.norm import stack_rows
+from ..._passes.norm import NORM_ROWS
+from ..._passes.scalar import terms
 from ..._passes.scalar.program import make_program
-from ..._passes.scalar.reading import Unreadable
+from ..._passes.scalar.reading import Reader, Unreadable, traced
 from ..graphs import numbers
-from ..graphs.graph import Graph, Value, define
+from ..graphs.graph import Graph, Value
 from ..graphs.regions import Region, Regions
-from .affine import as_row, coefficients_of, is_per_channel, parent
+from .affine import coefficients_of, is_per_channel, parent
 
 _LONGEST = 24  # Nodes.
 _MOST_OPERANDS = 3  # Each takes registers in every pass.
@@ -41,19 +39,20 @@ def _passes_a_gradient(region: Region) -> bool:
     return region.y in reached
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))  # Many layers have the same.
-def _stacked(shape: Shape, dtype: np.dtype, *operands: Array) -> Array:
-    zeros = jnp.zeros(shape, dtype)
-    rows = (as_row(operand, dtype) + zeros for operand in operands)
-    return stack_rows([row.reshape(shape) for row in rows])
+@functools.lru_cache(maxsize=64)
+def after_scale_and_shift(activation: Activation, dtype: np.dtype) -> Activation | None:
+    """An activation that applies a norm's center, gain and shift first, which are its operands."""
 
+    def both(x: Array, center: Array, gain: Array, shift: Array) -> Array:
+        return activation((x - center) * gain + shift)
 
-def as_rows(operands: Sequence[Value], y: Value) -> Value:
-    """The operands of the activation that gives y, as a pass takes them."""
-    samples, *_, channels = y.shape
-    shape = (samples, channels) if any(value.shape[:1] > (1,) for value in operands) else (channels,)
-    rows = Value((len(operands), *shape), accumulator_type(y.dtype))
-    return define(rows, "rows", operands, functools.partial(_stacked, shape, rows.dtype), y.node.origin)
+    wide, arguments = accumulator_type(dtype), terms.inputs(1 + NORM_ROWS)
+    try:
+        program = traced(both, *[jax.ShapeDtypeStruct((), wide)] * len(arguments))
+        (term,) = Reader.of(dtype).jaxpr(program, arguments)
+        return Activation(f"scale and shift, {activation.name}", program=make_program(term, NORM_ROWS, wide))
+    except Unreadable:
+        return None
 
 
 class OwnActivations:

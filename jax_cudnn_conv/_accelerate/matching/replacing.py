@@ -8,11 +8,20 @@ from jax import Array
 
 from ..._fusion import labels
 from ..._fusion.strategies import parts
-from ..graphs.graph import Graph, Node, Users, Value, define
+from ..graphs.graph import Graph, Node, Origin, Users, Value, define
 from .chains import Match, Matcher
 from .model_norm import ModelGate
 from .nodes import ValueOperands, ValueOutcome, add_chain, read_chain
-from .own_activations import as_rows
+from .norms import FoundNorm
+
+
+def _as_rows(found: FoundNorm, count: int, origin: Origin) -> Value:
+    """An activation's operands, as a pass takes them. They are the last rows of these coefficients."""
+    norm = found.cut_out()
+    rows = Value((count, *found.moments.shape[1:]), found.moments.dtype)
+    return define(
+        rows, "rows", found.parameters, lambda *arrays: norm.coefficients(None, arrays)[0][-count:], origin
+    )
 
 
 def _replace(match: Match, y: Value) -> None:
@@ -25,7 +34,8 @@ def _replace(match: Match, y: Value) -> None:
             bias=define(bias, "bias", match.bias.parameters, function, y.node.origin)
         )
     if match.of_activation:
-        operands = operands._replace(activation=as_rows(match.of_activation, y))
+        rows = _as_rows(match.of_activation, chain.activation.operand_count, y.node.origin)
+        operands = operands._replace(activation=rows)
     if match.norm:
         chain = dataclasses.replace(chain, norm=match.norm.cut_out())
         mask = match.norm.mask and match.norm.mask.for_passes()

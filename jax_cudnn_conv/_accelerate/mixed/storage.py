@@ -50,7 +50,7 @@ def _is_small_sum_pool(node: Node) -> bool:
     return node.op == "reduce_window_sum" and math.prod(node.params["window_dimensions"]) <= _MOST_SUMMED_TAPS
 
 
-def _interpolates(node: Node) -> bool:
+def interpolates(node: Node) -> bool:
     """Whether it is a product with weights that are worked out from indices, as in `jax.image.resize`."""
     weights = [value.node for value in node.inputs if value.is_constant]
     if node.op != "dot_general" or not weights:
@@ -95,7 +95,7 @@ class Descents:
         operands = self.large_operands(node)
         if not any(value in self for value in node.inputs) or not all(value in self for value in operands):
             return None
-        if not (is_known or _interpolates(node)):
+        if not (is_known or interpolates(node)):
             return None
         sources = {self._of[value].source for value in operands if self.may_round(value)}
         name = node.params["activation"].name if node.op == "activation" else node.op
@@ -137,7 +137,7 @@ class Storage:
 
     def _runs_in_half(self, node: Node) -> bool:
         """Each is one operation, so it still computes in float32. The matchers know them in this form."""
-        if node.op in ("activation", *_RESIZING) or _is_small_sum_pool(node) or _interpolates(node):
+        if node.op in ("activation", *_RESIZING) or _is_small_sum_pool(node) or interpolates(node):
             return True
         if self._descents.is_residual_sum(node) or self._adds_a_bias(node):
             return True

@@ -11,7 +11,7 @@ from .traffic import Step
 _WORTH_A_CHANGE = 0.05  # Of the traffic.
 _REMEDIES = {
     labels.WIDER_RESULT: "Give the norms their input's dtype. In Flax they otherwise return float32.",
-    labels.ANOTHER_USE: "Do not return or keep the values inside a layer, as sow and capture_intermediates do.",
+    labels.ANOTHER_USE: "Keep no value from inside a layer, as sow and capture_intermediates do.",
 }
 _WRAP = "Wrap the model, as accelerate(model), or a model that is a plain function, as fuse(apply)."
 _WRAP_THE_MODEL = "Wrap the model in place of the step: accelerate(model), or fuse(loss) inside jax.grad."

@@ -81,7 +81,9 @@ class Explanation:
             for key in ranked[:_MOST_TOTALS]
         ]
         if rest := ranked[_MOST_TOTALS:]:
-            lines.append(("", f"{len(rest)} more kinds", f"{sum(map(shares.__getitem__, rest)):4.0%}", "see below"))
+            lines.append(
+                ("", f"{len(rest)} more kinds", f"{sum(map(shares.__getitem__, rest)):4.0%}", "see below")
+            )
         return lines
 
     def _passes(self) -> str:

@@ -46,9 +46,11 @@ def left(steps: Sequence[Step]) -> Totals:
     """How many layers were left, by their kind and the reason."""
     found: set[labels.Label] = set()
     for number, step in enumerate(steps):
-        reasons, is_pass = _reasons(step), step.equation.primitive is pass_p
-        # A whole function's label counts only where a convolution in it has stayed alone.
-        found.update(label for label in reasons if (label.what == labels.WHOLE_FUNCTION) == is_pass)
+        reasons = _reasons(step)
+        if step.equation.primitive is not pass_p:
+            found.update(label for label in reasons if label.what != labels.WHOLE_FUNCTION)
+        elif reasons and reasons[-1].what == labels.WHOLE_FUNCTION:  # No `fuse` inside has read this pass.
+            found.add(reasons[-1])
         if _is_lax_convolution(step) and not (reasons or _chains(step)):
             found.add(labels.Label(False, "convolution", NOT_WRAPPED, -number))
     return dict(collections.Counter((label.what, label.detail) for label in sorted(found)))
@@ -60,7 +62,7 @@ def rerouted(steps: Sequence[Step]) -> Totals:
     for step in steps:
         name = getattr(step.equation.params.get("pass_"), "name", None)
         if name in ("fprop", "dgrad") and not (_chains(step) or is_backward(step.scope)):
-            reasons = [label.detail for label in _reasons(step)] or ["no link beside it can join it"]
+            reasons = [label.detail for label in _reasons(step)] or ["fuse has not read what is around it"]
             found.append(("conv" if name == "fprop" else "transposed conv", reasons[-1]))
     return dict(collections.Counter(found))
 
@@ -76,7 +78,7 @@ def types(steps: Sequence[Step]) -> Totals:
     return dict(collections.Counter(sorted(found)))
 
 
-def _label_of(step: Step) -> labels.Label:
+def _label_of(step: Step, is_only_rerouted: bool) -> labels.Label:
     """Of a step that XLA runs. One that is made up here has the serial number -1."""
     reasons, chains = _reasons(step), _chains(step)
     if reasons and reasons[-1].what != labels.WHOLE_FUNCTION:
@@ -84,10 +86,10 @@ def _label_of(step: Step) -> labels.Label:
     if _is_lax_convolution(step):
         what, reason = "convolution", NOT_WRAPPED
     elif step.equation.primitive is primitives.dot_general_p and not chains:
-        what, reason = "matrix product", "XLA's own are as fast as any"
+        what, reason = "matrix product", "XLA's own products are kept"
     elif chains:
         what, reason = f"a part of {chains[0].what}", "its strategy has no pass for this step"
-    elif reasons:
+    elif reasons and is_only_rerouted:
         what, reason = reasons[-1].what, reasons[-1].detail
     else:
         what, reason = "other work", "it is outside accelerate and fuse, as a loss is, or works on parameters"
@@ -96,7 +98,8 @@ def _label_of(step: Step) -> labels.Label:
 
 def leftovers(steps: Sequence[Step]) -> tuple[Leftover, ...]:
     """What XLA runs in each layer, with its share of the traffic. The largest comes first."""
-    owners = {id(step): (labels.layer_of(step.scope), _label_of(step)) for step in steps}
+    is_only_rerouted = (labels.WHOLE_FUNCTION, labels.PLAIN_FUNCTION) in left(steps)
+    owners = {id(step): (labels.layer_of(step.scope), _label_of(step, is_only_rerouted)) for step in steps}
     moved = list(bytes_moved(steps, lambda step: (owners[id(step)], is_backward(step.scope))))
     total = max(sum(moved), 1)
     shares: dict[tuple[str, labels.Label], float] = collections.defaultdict(float)

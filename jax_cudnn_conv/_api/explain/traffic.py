@@ -69,7 +69,9 @@ class _Flattener:
             arrays.update(zip(equation.outvars, outputs))
         return list(map(array_of, jaxpr.outvars))
 
-    def _equation(self, equation: core.JaxprEqn, inputs: list[_Array], scope: str, repeats: int) -> list[_Array]:
+    def _equation(
+        self, equation: core.JaxprEqn, inputs: list[_Array], scope: str, repeats: int
+    ) -> list[_Array]:
         name, bodies = equation.primitive.name, jax_internals.inner_jaxprs(equation)
         if name in _RENAMING:
             return inputs
