@@ -13,6 +13,7 @@ from typing import NamedTuple
 import jax
 
 WHOLE_FUNCTION = "all but convolutions"
+LONE_CONVOLUTION = "lone convolution"
 # The reasons for which `explain` knows a remedy.
 PLAIN_FUNCTION = "accelerate fuses nothing in a plain function, which takes fuse or a wrapped model"
 WIDER_RESULT = "its result is wider than its input"

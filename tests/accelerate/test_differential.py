@@ -14,9 +14,8 @@ from support.programs import no_tf32, random  # noqa: F401
 
 import jax_cudnn_conv as jcc
 
-SEEDS = sorted(
-    {*range(int(os.environ.get("CHANGED_BLOCKS", 10))), 38}
-)  # That one needs inf - inf to stay NaN.
+CASES = {str(seed): Case.draw(seed) for seed in range(int(os.environ.get("CHANGED_BLOCKS", 10)))}
+CASES["inf - inf stays NaN"] = Case("upsampling", "quick gelu", "a clip", 383, "once", "bfloat16")
 NOT_FINITE = "infinite", "minus infinite", "NaN"
 DRAWS = 3  # Rounding may tip a kink or a tie either way, but not in every draw.
 
@@ -59,9 +58,8 @@ def has_a_gradient(case, data):
     return not (has_known_zeros and data in NOT_FINITE)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_a_changed_block(seed):
-    case = Case.draw(seed)
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_a_changed_block(case):
     fused, plain = with_pullback(jcc.fuse(case)), with_pullback(case)
     # The last bit of float32 may tip a rounding to float16.
     least = 1e-3 if case.change in ("through float16", "fewer bits") else 1e-5

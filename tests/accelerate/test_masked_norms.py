@@ -7,7 +7,16 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.nn import relu, silu
-from support.fusing import AROUND, KERNEL, VECTOR, X, assert_fuses, assert_fuses_on_shards, max_pool
+from support.fusing import (
+    AROUND,
+    KERNEL,
+    VECTOR,
+    X,
+    assert_as_accurate_fused,
+    assert_fuses,
+    assert_fuses_on_shards,
+    max_pool,
+)
 from support.programs import assert_trees_close, no_tf32, on_cpu, random  # noqa: F401
 from support.programs import lax_conv as conv
 
@@ -83,6 +92,18 @@ CASES = {
 def test_masked_norms_and_their_look_alikes(name):
     f, expected = CASES[name]
     assert_fuses(f, *ARGS, expected=expected)
+
+
+def test_the_moments_are_taken_of_a_half_image_that_the_model_widens():
+    def f(x):
+        keep = valid(x).astype(np.float32)
+        return silu((weighted_norm(x.astype(np.float32), keep) * keep).astype(x.dtype))
+
+    explanation = jcc.explain(jcc.fuse(f), X.astype(jnp.bfloat16))
+    assert [(row.operation, row.shapes.split()[0]) for row in explanation.rows] == [
+        ("norm_statistics", "bfloat16")
+    ]
+    assert_as_accurate_fused(f, X.astype(jnp.bfloat16))
 
 
 @pytest.mark.parametrize("hidden", [np.nan, np.inf])

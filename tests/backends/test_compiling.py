@@ -74,7 +74,7 @@ def test_the_sample_has_every_kernel():
 @pytest.mark.parametrize(
     ("header", "name"),
     [
-        ("norm/forward.cuh", "NormStatisticsKernel<int, 4>"),
+        ("norm/forward.cuh", "NormStatisticsKernel<int, 4, false>"),
         ("norm/forward.cuh", "NormApplyKernel<float, 4, Swish<float>>"),
         ("product/forward.cuh", "ProductKernel<float, 1, Identity<float>>"),
         ("halo/filter_on_hopper.cuh", "HaloFilterKernel<Roles<float, Half, float>, 32, NoPrologue>"),

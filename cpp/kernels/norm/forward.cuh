@@ -9,7 +9,7 @@ namespace jcc {
 template <typename T, int V, bool kMaskMultiplies>
 __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
     NormStatisticsKernel(const __grid_constant__ NormArgs args) {
-  constexpr int U = 2 * kRowsInFlight;
+  constexpr int U = kMaskMultiplies ? kRowsInFlight : 2 * kRowsInFlight;  // More would spill.
   RunningMoments<T, V> running;
   ForEachRows<T, V, U, Walk::kBackwards>(args, [&](const auto& rows) {
     Pack<T, V> x[U];

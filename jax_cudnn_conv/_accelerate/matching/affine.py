@@ -49,6 +49,16 @@ def walk_back(image: Value, source: Value) -> tuple[Value, Path]:
     return image, path
 
 
+def earliest_source(image: Value) -> tuple[Value, Path]:
+    """The earliest image of which this one is affine, with no other type between than it `holds`."""
+    images = [image]
+    while earlier := parent(images[0]):
+        images.insert(0, earlier)
+    while not all(holds(later.dtype, images[0].dtype) for later in images):
+        images.pop(0)
+    return images[0], [later.node for later in images[1:]]
+
+
 def coefficients_of(nodes: Sequence[Node]) -> list[Value]:
     return [value for node in nodes for value in node.inputs if not value.is_image]
 

@@ -18,7 +18,8 @@ from ..graphs.graph import Graph, Node, Value, in_order
 from ..graphs.reading import is_elementwise
 from ..graphs.regions import Region
 from ..graphs.windows import ONLY_CONVOLUTIONS
-from .affine import Path, coefficients_of, holds, parent
+from .affine import Path, coefficients_of, earliest_source, holds, parent
+from .masks import Mask, mask_of
 from .norms import FoundNorm
 from .own_activations import OwnActivations, after_scale_and_shift
 
@@ -46,6 +47,10 @@ class Match:
         return not (self.residual or self.chain.activation.operand_count)
 
     @property
+    def mask(self) -> Mask | None:
+        return self.norm.mask if self.norm else None
+
+    @property
     def measures(self) -> bool:
         return self.norm is not None and self.norm.uses_moments
 
@@ -58,21 +63,26 @@ class Matcher:
     def __init__(self, graph: Graph) -> None:
         self.users, self.options = graph.users(), current_options()
         self._own_activations = OwnActivations(graph)
+        self._has_masks = any(node.op == "sum" and mask_of(node.inputs[0]) for node in graph.nodes())
         self.replaced: set[Node] = set()
 
     def ending_at(self, y: Value) -> Match | None:
         """The chain that ends in this value, if there is one that is worth running as such."""
         if not y.is_image or y.dtype not in FLOAT_TYPES or y.node in self.replaced:
             return None
-        match = self._pooled(y) or self._averaged(y) or self._gated(y)
-        if not (match and self._is_worthwhile(match, y)) or self._has_a_cycle(match, y):
+        match = self._masked_moments(y) or self._pooled(y) or self._averaged(y) or self._gated(y)
+        return match if match and self._is_worthwhile(match, y) and not self._has_a_cycle(match, y) else None
+
+    def _masked_moments(self, y: Value) -> Match | None:
+        """A mask often comes again between a norm and its activation. XLA applies all three at once."""
+        if not (self._has_masks and parent(y) and self._xla_would_join(self.users[y])):
             return None
-        # A mask usually comes again after the norm, before the activation. XLA applies all three at once.
-        ends_in_norm = not (match.residual or match.chain.activation or match.chain.pool or match.gate)
-        is_open = (
-            bool(match.norm and match.norm.mask) and ends_in_norm and self._xla_would_join(self.users[y])
+        norm = FoundNorm(*earliest_source(y))
+        if not norm.mask or norm.only_adds or self.options.implementation == "cudnn":
+            return None
+        return Match(
+            Chain(self.options), norm.source, frozenset(norm.image_nodes), norm=norm, only_measures=True
         )
-        return dataclasses.replace(match, only_measures=is_open)
 
     def _only_feeds(self, value: Value, nodes: set[Node] | frozenset[Node]) -> bool:
         return self.users[value] <= nodes
@@ -169,7 +179,7 @@ class Matcher:
         if not norm or norm.uses_moments or norm.only_adds or not norm.parameters:
             return None
         both = after_scale_and_shift(activation, last.dtype)
-        return both and self._alone(both, norm, frozenset(norm.path), last)
+        return self._alone(both, norm, frozenset(norm.path), last) if both else None
 
     def _alone(
         self, activation: Activation, operands: FoundNorm, nodes: frozenset[Node], last: Value
@@ -247,7 +257,7 @@ class Matcher:
 
     def _normalised(self, y: Value, last: Value, of_activation: Sequence[Value]) -> Match | None:
         norm = self._norm_ending_in(y, last, of_activation)
-        return norm and self._convolved(norm, frozenset(norm.image_nodes))
+        return self._convolved(norm, frozenset(norm.image_nodes)) if norm else None
 
     def _convolved(self, norm: FoundNorm, nodes: frozenset[Node]) -> Match | None:
         z = norm.source
@@ -282,7 +292,7 @@ class Matcher:
         """Whether an operand needs one of the chain's own results, as a residual may need the norm's mean."""
         closures = filter(None, (match.bias, match.norm, match.gate))
         operands = [
-            *filter(None, [match.residual, match.norm and match.norm.mask and match.norm.mask.value]),
+            *filter(None, [match.residual, match.mask.value if match.mask else None]),
             *(value for found in closures for value in found.parameters),
         ]
         return not match.nodes.isdisjoint(in_order(value.node for value in operands))

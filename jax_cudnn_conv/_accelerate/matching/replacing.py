@@ -38,7 +38,7 @@ def _replace(match: Match, y: Value) -> None:
         operands = operands._replace(activation=rows)
     if match.norm:
         chain = dataclasses.replace(chain, norm=match.norm.cut_out())
-        mask = match.norm.mask and match.norm.mask.for_passes()
+        mask = match.mask.for_passes() if match.mask else None
         operands = operands._replace(norm=match.norm.parameters, mask=mask)
     if match.gate:
         chain = dataclasses.replace(chain, gate=ModelGate(match.gate.cut_out()))

@@ -34,8 +34,8 @@ class Sum:
         if found := cls._of(node, summed, source):
             return found
         mask = mask_of(summed) if node.op == "sum" else None
-        found = mask and cls._of(node, mask.image, source)
-        return found and dataclasses.replace(found, mask=mask)
+        found = cls._of(node, mask.image, source) if mask else None
+        return dataclasses.replace(found, mask=mask) if found else None
 
     @classmethod
     def _of(cls, node: Node, summed: Value, source: Value) -> "Sum | None":
@@ -56,7 +56,8 @@ class Sum:
 
     @property
     def nodes(self) -> list[Node]:
-        return [self.node, *self.affine_nodes, *filter(None, [self.product, self.mask and self.mask.node])]
+        optional = self.product, self.mask.node if self.mask else None
+        return [self.node, *self.affine_nodes, *filter(None, optional)]
 
     @property
     def is_linear(self) -> bool:

@@ -14,6 +14,10 @@ from .traffic import Step, bytes_moved
 Totals = dict[tuple[str, str], int]
 
 NOT_WRAPPED = "it is outside accelerate and fuse, or hidden from them"
+_ABOUT_PASSES = (
+    labels.WHOLE_FUNCTION,
+    labels.LONE_CONVOLUTION,
+)  # They say why a convolution is only rerouted.
 _LEAST_SHARE = 1e-3  # Of the traffic, for a layer's work that has no label.
 
 
@@ -48,7 +52,7 @@ def left(steps: Sequence[Step]) -> Totals:
     for number, step in enumerate(steps):
         reasons = _reasons(step)
         if step.equation.primitive is not pass_p:
-            found.update(label for label in reasons if label.what != labels.WHOLE_FUNCTION)
+            found.update(label for label in reasons if label.what not in _ABOUT_PASSES)
         elif reasons and reasons[-1].what == labels.WHOLE_FUNCTION:  # No `fuse` inside has read this pass.
             found.add(reasons[-1])
         if _is_lax_convolution(step) and not (reasons or _chains(step)):
@@ -80,17 +84,22 @@ def types(steps: Sequence[Step]) -> Totals:
 
 def _label_of(step: Step, is_only_rerouted: bool) -> labels.Label:
     """Of a step that XLA runs. One that is made up here has the serial number -1."""
-    reasons, chains = _reasons(step), _chains(step)
-    if reasons and reasons[-1].what != labels.WHOLE_FUNCTION:
+    reasons, name = _reasons(step), step.equation.primitive.name
+    if reasons and reasons[-1].what not in _ABOUT_PASSES:
         return reasons[-1]
     if _is_lax_convolution(step):
         what, reason = "convolution", NOT_WRAPPED
-    elif step.equation.primitive is primitives.dot_general_p and not chains:
+    elif name == "dot_general":
         what, reason = "matrix product", "XLA's own products are kept"
-    elif chains:
-        what, reason = f"a part of {chains[0].what}", "its strategy has no pass for this step"
+    elif name == "add_any":
+        what, reason = (
+            "sum of gradients",
+            "an array has several uses, and no pass of ours adds their gradients",
+        )
+    elif _chains(step):
+        what, reason = "step of a fused chain", "its strategy has no pass for it"
     elif reasons and is_only_rerouted:
-        what, reason = reasons[-1].what, reasons[-1].detail
+        what, reason = labels.WHOLE_FUNCTION, labels.PLAIN_FUNCTION
     else:
         what, reason = "other work", "it is outside accelerate and fuse, as a loss is, or works on parameters"
     return labels.Label(False, what, reason, -1)
