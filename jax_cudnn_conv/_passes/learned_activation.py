@@ -35,7 +35,7 @@ class Activate(NormPass):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ActivateBackward(NormPass):
-    """The sums of dx and of each operand's gradient, and dx.
+    """dx, and the sums of dx and of each operand's gradient.
 
     `skip` is a further gradient of x, which is added. The sum of dx is the gradient of a bias before x.
     """
@@ -51,7 +51,11 @@ class ActivateBackward(NormPass):
     def results(self, *operands: Any) -> list[Result]:
         dy = operands[0]
         sums = self._reduced("sums", 1 + self.activation.operand_count, dy, "sum")
-        return [sums, Result("dx", dy.shape, dy.dtype)]
+        return [Result("dx", dy.shape, dy.dtype), sums]
+
+    @property
+    def overwrites(self) -> str:
+        return "dy"
 
     def twin(self, *operands: Array) -> list[Array]:
         dy, x, vectors, *skip = operands
@@ -62,4 +66,4 @@ class ActivateBackward(NormPass):
         if skip:
             dx += skip[0].astype(wide)
         sums = stack_rows([sum_per_channel(terms, self.per_sample) for terms in (dx, *of_operands)])
-        return [sums, dx.astype(dy.dtype)]
+        return [dx.astype(dy.dtype), sums]

@@ -8,6 +8,7 @@ from jax import Array
 
 from ..._fusion import labels
 from ..._fusion.strategies import parts
+from ..._passes.norm import stack_rows
 from ..graphs.graph import Graph, Node, Origin, Users, Value, define
 from .chains import Match, Matcher
 from .model_norm import ModelGate
@@ -18,10 +19,12 @@ from .norms import FoundNorm
 def _as_rows(found: FoundNorm, count: int, origin: Origin) -> Value:
     """An activation's operands, as a pass takes them. They are the last rows of these coefficients."""
     norm = found.cut_out()
+
+    def stacked(*parameters: Array) -> Array:
+        return stack_rows(norm.rows(None, parameters)[0][-count:])
+
     rows = Value((count, *found.moments.shape[1:]), found.moments.dtype)
-    return define(
-        rows, "rows", found.parameters, lambda *arrays: norm.coefficients(None, arrays)[0][-count:], origin
-    )
+    return define(rows, "rows", found.parameters, stacked, origin)
 
 
 def _replace(match: Match, y: Value) -> None:

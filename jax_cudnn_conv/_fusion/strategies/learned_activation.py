@@ -65,7 +65,7 @@ class _Passes:
             adds_skip=self.hands_on,
             options=activate.options,
         )
-        sums, dz = run_pass(backward, dy, kept.z, kept.vectors, dskip)
+        dz, sums = run_pass(backward, dy, kept.z, kept.vectors, dskip)
         if not (self.conv and kept.of_conv):
             return [dz, None, None, None, sums[1:]]
         epilogue, dbias = self.conv.epilogue, None
