@@ -14,6 +14,7 @@ from .graphs.activations import find_activations
 from .graphs.borders import find_borders
 from .graphs.casts import cast_before_copying
 from .graphs.channels_last import make_channels_last
+from .graphs.kernels import mark_kernel_arithmetic
 from .graphs.padding import fold_padding
 from .graphs.regions import read_custom_functions
 from .graphs.repeats import find_repeats
@@ -21,6 +22,7 @@ from .graphs.reshaped_pools import find_reshaped_pools
 from .graphs.resizes import find_resizes
 from .matching.channel_norms import replace_channel_norms
 from .matching.hidden_layers import join_hidden_layers
+from .matching.learned_activations import join_learned_activations
 from .matching.leftovers import label_leftovers
 from .matching.measuring import measure_ahead
 from .matching.prologues import add_prologues
@@ -40,6 +42,7 @@ _STEPS = (
     find_resizes,
     find_borders,
     narrow,
+    mark_kernel_arithmetic,
     make_channels_last,
     cast_before_copying,
     fold_padding,
@@ -49,10 +52,11 @@ _STEPS = (
     gather_borders,
     measure_ahead,
     add_prologues,
+    join_learned_activations,
     hand_on_skips,
     join_hidden_layers,
-    label_leftovers,
     join_statistics,
+    label_leftovers,
 )
 
 

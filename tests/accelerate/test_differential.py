@@ -58,9 +58,8 @@ def has_a_gradient(case, data):
     return not (has_known_zeros and data in NOT_FINITE)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_a_changed_block(name):
-    case = CASES[name]
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_a_changed_block(case):
     fused, plain = with_pullback(jcc.fuse(case)), with_pullback(case)
     # The last bit of float32 may tip a rounding to float16.
     least = 1e-3 if case.change in ("through float16", "fewer bits") else 1e-5

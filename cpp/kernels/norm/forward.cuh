@@ -5,17 +5,23 @@
 
 namespace jcc {
 
-template <typename T, int V>
+// If the mask multiplies, a masked value that is not finite makes the moments NaN.
+template <typename T, int V, bool kMaskMultiplies>
 __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
     NormStatisticsKernel(const __grid_constant__ NormArgs args) {
-  constexpr int U = 2 * kRowsInFlight;
+  constexpr int U = kMaskMultiplies ? kRowsInFlight : 2 * kRowsInFlight;  // More would spill.
   RunningMoments<T, V> running;
   ForEachRows<T, V, U, Walk::kBackwards>(args, [&](const auto& rows) {
     Pack<T, V> x[U];
     rows.Load(args.x, x);
 #pragma unroll
     for (int u = 0; u < U; ++u) {
-      if (rows.Unmasked(u)) running.Add(x[u]);
+      if (rows.Unmasked(u)) {
+        running.Add(x[u]);
+      } else if constexpr (kMaskMultiplies) {
+#pragma unroll
+        for (int v = 0; v < V; ++v) running.sum[v] += 0 * x[u][v];
+      }
     }
   });
   Moments<Accumulator<T>> moments[V];

@@ -49,6 +49,7 @@ class Origin:
 
     position: int = -1
     scope: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    layer: Any = None  # The model's names around it, which are equal within one layer.
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -63,6 +64,7 @@ class Node:
     follows: "Node | None" = None  # The last node with effects before this one.
     eqn: Any = None  # For a node that the program itself had.
     refusal: str = ""  # Why a rewrite has left it to XLA, for `explain`.
+    makes_a_kernel: bool = False  # Only convolutions' kernels need it.
 
     def __post_init__(self) -> None:
         is_constant = self.op != "input" and all(value.is_constant for value in self.inputs)

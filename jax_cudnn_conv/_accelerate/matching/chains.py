@@ -8,16 +8,20 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..._base.options import current_options
+from ..._fusion import labels
 from ..._fusion.chain import Chain
+from ..._passes.activations import Activation
 from ..._passes.base import FLOAT_TYPES
 from ..._passes.pool import MaxPool
 from ..graphs import numbers
 from ..graphs.graph import Graph, Node, Value, in_order
 from ..graphs.reading import is_elementwise
+from ..graphs.regions import Region
 from ..graphs.windows import ONLY_CONVOLUTIONS
-from .affine import Path, coefficients_of, holds, parent
+from .affine import Path, coefficients_of, earliest_source, holds, parent
+from .masks import Mask, mask_of
 from .norms import FoundNorm
-from .own_activations import OwnActivations
+from .own_activations import OwnActivations, after_scale_and_shift
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +34,8 @@ class Match:
     norm: FoundNorm | None = None
     residual: Value | None = None
     gate: FoundNorm | None = None
+    of_activation: FoundNorm | None = None  # It gives the activation's operands, if the chain has no norm.
+    only_measures: bool = False  # A pass takes the norm's moments, and XLA does the rest.
 
     def extended(self, nodes: Path | set[Node], **links: Any) -> "Match":
         chain = dataclasses.replace(self.chain, **links)
@@ -39,6 +45,10 @@ class Match:
     def takes_a_further_link(self) -> bool:
         """Whether a gate or a pool may follow."""
         return not (self.residual or self.chain.activation.operand_count)
+
+    @property
+    def mask(self) -> Mask | None:
+        return self.norm.mask if self.norm else None
 
     @property
     def measures(self) -> bool:
@@ -53,14 +63,26 @@ class Matcher:
     def __init__(self, graph: Graph) -> None:
         self.users, self.options = graph.users(), current_options()
         self._own_activations = OwnActivations(graph)
+        self._has_masks = any(node.op == "sum" and mask_of(node.inputs[0]) for node in graph.nodes())
         self.replaced: set[Node] = set()
 
     def ending_at(self, y: Value) -> Match | None:
         """The chain that ends in this value, if there is one that is worth running as such."""
         if not y.is_image or y.dtype not in FLOAT_TYPES or y.node in self.replaced:
             return None
-        match = self._pooled(y) or self._averaged(y) or self._gated(y)
+        match = self._masked_moments(y) or self._pooled(y) or self._averaged(y) or self._gated(y)
         return match if match and self._is_worthwhile(match, y) and not self._has_a_cycle(match, y) else None
+
+    def _masked_moments(self, y: Value) -> Match | None:
+        """A mask often comes again between a norm and its activation. XLA applies all three at once."""
+        if not (self._has_masks and parent(y) and self._xla_would_join(self.users[y])):
+            return None
+        norm = FoundNorm(*earliest_source(y))
+        if not norm.mask or norm.only_adds or self.options.implementation == "cudnn":
+            return None
+        return Match(
+            Chain(self.options), norm.source, frozenset(norm.image_nodes), norm=norm, only_measures=True
+        )
 
     def _only_feeds(self, value: Value, nodes: set[Node] | frozenset[Node]) -> bool:
         return self.users[value] <= nodes
@@ -116,8 +138,9 @@ class Matcher:
         y, casts = self._before_casts(last, last)
         if y.op != "activation":
             match = self._added(last, last)
-        elif self._only_feeds(y.operand, {y.node}) and (match := self._added(y.operand, last)):
-            match = match.extended([*casts, y.node], activation=y.node.params["activation"])
+        elif self._only_feeds(y.operand, {y.node}):
+            match = self._before_activation(y.operand, y.node.params["activation"], last)
+            match = match and match.extended([*casts, y.node])
         else:
             match = None
         return match or self._with_own_activation(y, casts, last)
@@ -126,12 +149,73 @@ class Matcher:
         if not (found := self._own_activations.ending_in(y)):
             return None
         region, activation = found
-        if not self._only_feeds(region.x, set(region.nodes)):
+        match = None
+        if self._only_feeds(region.x, set(region.nodes)):
+            match = self._before_activation(region.x, activation, last, region.operands)
+        if region.operands and not match:
+            match = self._with_learned_activation(region, activation, last)
+        return match and match.extended([*casts, *region.nodes])
+
+    def _before_activation(
+        self, x: Value, activation: Activation, last: Value, operands: Sequence[Value] = ()
+    ) -> Match | None:
+        match = self._added(x, last, operands)
+        if operands and not (match and match.norm):  # Here only a norm can carry them.
             return None
-        match = self._added(region.x, last, region.operands)
-        if not match or (region.operands and not match.norm):
+        if match:
+            return match.extended([], activation=activation)
+        return self._with_fixed_norm(x, activation, last)
+
+    def _with_learned_activation(self, region: Region, activation: Activation, last: Value) -> Match | None:
+        x, nodes = region.x, frozenset(region.nodes)
+        if x.op == "convert_element_type" and x.dtype != last.dtype and self._only_feeds(x, nodes):
+            x, nodes = x.operand, nodes | {x.node}
+        if not holds(region.x.dtype, last.dtype):
             return None
-        return match.extended([*casts, *region.nodes], activation=activation)
+        return self._alone(activation, FoundNorm(x, [], region.operands), nodes, last)
+
+    def _with_fixed_norm(self, y: Value, activation: Activation, last: Value) -> Match | None:
+        """A scale and shift that no convolution takes become the operands of the activation after them."""
+        norm = self._norm_ending_in(y, last)
+        if not norm or norm.uses_moments or norm.only_adds or not norm.parameters:
+            return None
+        both = after_scale_and_shift(activation, last.dtype)
+        return self._alone(both, norm, frozenset(norm.path), last) if both else None
+
+    def _alone(
+        self, activation: Activation, operands: FoundNorm, nodes: frozenset[Node], last: Value
+    ) -> Match | None:
+        """An activation as a chain of its own. That pays only between two arrays that are stored anyway."""
+        x = operands.source
+        if self.options.implementation == "cudnn":
+            reason = ONLY_CONVOLUTIONS
+        elif not x.is_image or x.dtype != last.dtype:
+            reason = "its input and its result differ in type"
+        elif self._xla_would_join(self.users[last]) or not self._is_stored(x, nodes):
+            reason = "XLA joins it with the elementwise work beside it, which a pass of ours would cut off"
+        elif operands.uses_moments or not self.users[x].isdisjoint(
+            in_order(v.node for v in operands.parameters)
+        ):
+            reason = "its coefficients come from its own input, in a way that no norm of ours covers"
+        else:
+            return Match(Chain(self.options, activation=activation), x, nodes, of_activation=operands)
+        for node in nodes:
+            node.refusal = node.refusal or reason
+        return None
+
+    def _xla_would_join(self, users: set[Node]) -> bool:
+        """Whether XLA can hand a value to all of these without storing it."""
+        return all(
+            user not in self.replaced
+            and (is_elementwise(user) or user.op in ("sum", "channel_sum", "reduce_sum", "join"))
+            for user in users
+        )
+
+    def _is_stored(self, x: Value, ignored: frozenset[Node]) -> bool:
+        if x.op in ("conv", "input", "pool") or not self._xla_would_join(self.users[x] - ignored):
+            return True
+        before = self._added(x, x)
+        return bool(before and (before.conv or before.measures))
 
     def _added(self, value: Value, last: Value, of_activation: Sequence[Value] = ()) -> Match | None:
         y, casts = self._before_casts(value, last)
@@ -158,29 +242,37 @@ class Matcher:
             if source.dtype == last.dtype and not is_widened:
                 yield source, path
             elif is_widened and parent(source):
-                FoundNorm(source.operand, [source.node, *path]).refuse("its result is wider than its input")
+                FoundNorm(source.operand, [source.node, *path]).refuse(labels.WIDER_RESULT)
             path = [source.node, *path]
             source = parent(source)
 
-    def _normalised(self, y: Value, last: Value, of_activation: Sequence[Value]) -> Match | None:
+    def _norm_ending_in(self, y: Value, last: Value, of_activation: Sequence[Value] = ()) -> FoundNorm | None:
+        """The longest whose inner values have no other use. Its path may be empty."""
         for source, path in reversed(list(self._sources(y, last))):
             norm = FoundNorm(source, path, of_activation)
-            nodes = frozenset(norm.image_nodes)
+            nodes = norm.image_nodes
             inner = (value for node in nodes for value in node.outputs if value.is_image and value is not y)
             if all(self._only_feeds(value, nodes) for value in inner):
-                return self._convolved(norm, nodes)
-            norm.refuse("a value inside it has another use")
+                return norm
+            norm.refuse(labels.ANOTHER_USE)
         return None
+
+    def _normalised(self, y: Value, last: Value, of_activation: Sequence[Value]) -> Match | None:
+        norm = self._norm_ending_in(y, last, of_activation)
+        return self._convolved(norm, frozenset(norm.image_nodes)) if norm else None
 
     def _convolved(self, norm: FoundNorm, nodes: frozenset[Node]) -> Match | None:
         z = norm.source
         match = Match(Chain(self.options), z, nodes)
-        if z.op == "conv" and (not nodes or self._only_feeds(z, nodes)):
+        # A convolution's epilogue has no mask, so a masked norm gains nothing by it.
+        if z.op == "conv" and not norm.mask and (not nodes or self._only_feeds(z, nodes)):
             conv = z.node.params["pass_"]
             match = Match(Chain(conv.options, conv=conv), z.operand, nodes | {z.node}, z.node)
         if norm.uses_moments and norm.only_adds:  # The first step of a variance that is no part of a norm.
             return None
         if not norm.uses_moments:
+            if match.conv and norm.per_sample:
+                norm.refuse_path("a convolution's epilogue has no scale or shift for each sample")
             if not match.conv or norm.per_sample:
                 return None
             if norm.only_adds:
@@ -196,19 +288,13 @@ class Matcher:
             return False  # It may be a part of a linear function, which must keep its transpose.
         if match.norm or match.residual or match.chain.activation or match.chain.pool:
             return True
-
-        def is_fusable(user: Node) -> bool:
-            return user not in self.replaced and (
-                is_elementwise(user) or user.op in ("sum", "channel_sum", "reduce_sum", "join")
-            )
-
-        return match.bias is not None and not all(map(is_fusable, self.users[y]))
+        return match.bias is not None and not self._xla_would_join(self.users[y])
 
     def _has_a_cycle(self, match: Match, y: Value) -> bool:
         """Whether an operand needs one of the chain's own results, as a residual may need the norm's mean."""
         closures = filter(None, (match.bias, match.norm, match.gate))
         operands = [
-            *filter(None, [match.residual]),
+            *filter(None, [match.residual, match.mask.value if match.mask else None]),
             *(value for found in closures for value in found.parameters),
         ]
         return not match.nodes.isdisjoint(in_order(value.node for value in operands))

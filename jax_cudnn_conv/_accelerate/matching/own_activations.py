@@ -1,9 +1,17 @@
 """Reads elementwise work that has no name as a program that a kernel can carry."""
 
+import functools
+
+import jax
+import numpy as np
+from jax import Array
+
 from ..._passes.activations import OWN, Activation
 from ..._passes.base import FLOAT_TYPES, accumulator_type
+from ..._passes.norm import NORM_ROWS
+from ..._passes.scalar import terms
 from ..._passes.scalar.program import make_program
-from ..._passes.scalar.reading import Unreadable
+from ..._passes.scalar.reading import Reader, Unreadable, traced
 from ..graphs import numbers
 from ..graphs.graph import Graph, Value
 from ..graphs.regions import Region, Regions
@@ -29,6 +37,22 @@ def _passes_a_gradient(region: Region) -> bool:
         if node.op != "stop_gradient" and not reached.isdisjoint(node.inputs):
             reached.update(value for value in node.outputs if value.dtype in FLOAT_TYPES)
     return region.y in reached
+
+
+@functools.lru_cache(maxsize=64)
+def after_scale_and_shift(activation: Activation, dtype: np.dtype) -> Activation | None:
+    """An activation that applies a norm's center, gain and shift first, which are its operands."""
+
+    def both(x: Array, center: Array, gain: Array, shift: Array) -> Array:
+        return activation((x - center) * gain + shift)
+
+    wide, arguments = accumulator_type(dtype), terms.inputs(1 + NORM_ROWS)
+    try:
+        program = traced(both, *[jax.ShapeDtypeStruct((), wide)] * len(arguments))
+        (term,) = Reader.of(dtype).jaxpr(program, arguments)
+        return Activation(f"scale and shift, {activation.name}", program=make_program(term, NORM_ROWS, wide))
+    except Unreadable:
+        return None
 
 
 class OwnActivations:
