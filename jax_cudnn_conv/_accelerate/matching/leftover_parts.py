@@ -19,8 +19,9 @@ INCIDENTAL = frozenset(
     stop_gradient transpose""".split()  # noqa: SIM905
 )
 MOVING = frozenset(
-    "bordered concatenate constant_pad dynamic_slice gather join pad rev slice split stack tile".split()
-)  # noqa: SIM905
+    """bordered concatenate constant_pad dynamic_slice gather join pad rev slice split stack
+    tile""".split()  # noqa: SIM905
+)
 SUMS = ("sum", "channel_sum", "reduce_sum")
 
 
