@@ -1,9 +1,10 @@
 """Takes a task through its stages in a JAX worker."""
 
+import contextlib
 import ctypes
 import fcntl
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from benchmarks.problems import AnyNetwork
 from benchmarks.runners.jax_networks import NetworkStep
 from benchmarks.runners.jax_operators import OperatorStep
 from benchmarks.tasks import Task
-from jax_cudnn_conv._tuning import search, trials
+from jax_cudnn_conv._tuning import turns
 
 CU_MEMPOOL_ATTR_RELEASE_THRESHOLD = 4
 
@@ -50,16 +51,16 @@ def trace(function: Callable[[], object]) -> list[timing.Event]:
 def take_turns_at_timing(lock_file: Path) -> None:
     """Workers tune side by side. So that each finds the plans that it would alone, one at a time measures."""
 
-    def in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
-        def run(*args: Any) -> Any:
-            with lock_file.open("w") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                return function(*args)
+    timing = turns.timing
 
-        return run
+    # The other processes' lock comes last. A thread that held it and waited for its own process would hang.
+    @contextlib.contextmanager
+    def in_turn() -> Iterator[None]:
+        with timing(), lock_file.open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
 
-    search.Race.time = in_turn(search.Race.time)  # type: ignore[method-assign]
-    trials.is_disturbed = in_turn(trials.is_disturbed)
+    turns.timing = in_turn
 
 
 def start() -> dict[str, str]:

@@ -84,6 +84,8 @@ def _copying(problem: Problem, plan: Plan) -> float:
 
 
 def _cudnn_over_estimate(problem: Problem) -> float:
+    if problem.pass_.wide and problem.op != "wgrad":  # It has no engine for those, so XLA runs them in TF32.
+        return 2
     if problem.geometry.taps == 1:
         return 1
     if problem.op == "wgrad" and max(problem.geometry.dilation) > 1:  # Its favourites may be ten times off.

@@ -95,7 +95,7 @@ def weighted(x):
 
 OTHER_WORK = {
     "rev": (lambda x: x[:, ::-1], "it copies an array"),
-    "resize": (lambda x: jax.image.resize(x, (2, 11, 8, 4), "lanczos3"), "we have no pass"),
+    "matrix product": (lambda x: jax.image.resize(x, (2, 11, 8, 4), "lanczos3"), "own products"),
     "cumsum": (lambda x: x.cumsum(1), "we have no pass"),
     "mul": (lambda x: x * X[:, :1, :1], "no scale or shift for each sample"),
     "norm": (weighted, "other than 0 and 1"),

@@ -1,14 +1,19 @@
 """The benchmark's schedule, with scripted workers in place of processes."""
 
+import fcntl
+import threading
 import time
 
+import numpy as np
 import pytest
 
 from benchmarks import schedule
 from benchmarks.results import Results
+from benchmarks.runners import jax_runner
 from benchmarks.sets.cases import case_sets
 from benchmarks.tasks import select, share
 from benchmarks.worker import WorkerLost
+from jax_cudnn_conv._tuning import trials, turns
 
 TASKS = select({"depthwise": case_sets(0)["depthwise"]}, [], ["jcc", "xla"])
 
@@ -113,3 +118,19 @@ def test_the_whole_benchmark_fits_one_wave_of_sixteen_jobs():
     assert sorted(id(task) for group in groups for task in group) == sorted(map(id, tasks))
     assert all(len({task.contender for task in group}) == 1 for group in groups)
     assert "hifigan_g" in [task.case.name for group in groups[:2] for task in group]
+
+
+def test_a_worker_whose_searches_run_side_by_side_takes_its_turns(tmp_path, monkeypatch):
+    """One search looks for other processes while a second one prepares, and is then timed."""
+    monkeypatch.setattr(turns, "timing", turns.timing)
+    monkeypatch.setattr(trials, "_pause_finder", lambda _: lambda: np.zeros(2, np.uint32))
+    jax_runner.take_turns_at_timing(tmp_path / "lock")
+    looking = threading.Thread(target=trials.is_disturbed, daemon=True)
+    with turns.preparing(), (tmp_path / "lock").open("w") as lock:
+        looking.start()
+        looking.join(0.2)
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    looking.join(10)
+    assert not looking.is_alive()
+    with turns.timing(), (tmp_path / "lock").open("w") as lock, pytest.raises(BlockingIOError):
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
