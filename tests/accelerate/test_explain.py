@@ -95,7 +95,7 @@ def weighted(x):
 
 OTHER_WORK = {
     "rev": (lambda x: x[:, ::-1], "it copies an array"),
-    "matrix product": (lambda x: jax.image.resize(x, (2, 11, 8, 4), "lanczos3"), "own products"),
+    "resize": (lambda x: jax.image.resize(x, (3, 8, 8, 4), "linear"), "it spans samples"),
     "cumsum": (lambda x: x.cumsum(1), "we have no pass"),
     "mul": (lambda x: x * X[:, :1, :1], "no scale or shift for each sample"),
     "norm": (weighted, "other than 0 and 1"),

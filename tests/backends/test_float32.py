@@ -86,10 +86,11 @@ def test_a_masked_fill_value_does_no_harm_through_fused_layers(channels, plan_fo
     x, w, dy = hard_data.draw("fill value", np.random.default_rng(0), *shapes, geometry)
 
     def block(x, w):
-        return jcc.conv(jax.nn.leaky_relu(x, 0.5), w, **geometry)
+        # With a second use x must be stored, so the activation becomes a prologue.
+        return jcc.conv(jax.nn.leaky_relu(x, 0.5), w, **geometry), x.sum()
 
     def run(x, w, dy):
-        y, pullback = jax.vjp(jcc.fuse(block), x, w)
+        y, pullback, _ = jax.vjp(jcc.fuse(block), x, w, has_aux=True)
         dx, dw = pullback(dy)
         return y, dx * jnp.where(x >= 0, 1, 2), dw
 
