@@ -32,8 +32,10 @@ def _joins_its_neighbours(node: Node) -> bool:
 
 def _is_xlas_alone(node: Node) -> bool:
     """A program inside a node has labels of its own, and `explain` knows dense products without one."""
-    if node.eqn is None or "pass_" in node.params or node.op in ("dot_general", "conv_general_dilated"):
-        return node.op == "dot_general" and (interpolates(node) or bool(node.refusal))
+    if node.op == "dot_general":
+        return interpolates(node) or bool(node.refusal)
+    if node.eqn is None or "pass_" in node.params or node.op == "conv_general_dilated":
+        return node.op == "resize"
     has_rules = node.op.startswith("custom_")
     return has_rules or node.op.startswith(("reduce", "scatter")) or not jax_internals.inner_jaxprs(node.eqn)
 
