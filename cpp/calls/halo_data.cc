@@ -24,21 +24,29 @@ struct Pass {
   Argument prologue;
   Epilogue epilogue;
 
-  Launch PrepareWeights(const PatchSchedule& s) {
+  Launches PrepareWeights(const PatchSchedule& s) {
     const int squares = s.Slices() * s.width / kSquareSide, blocks = squares * conv.groups;
     PreparedWeights& prepared = args.prepared;
     prepared.squares = conv.call.TakeWorkspace(int64_t{blocks} * s.Sides() * kSquareSide * kColumnBytes);
-    int shares =
-        std::clamp<int>(s.shape.sms / blocks, 1, CeilDiv(s.Sides(), PrepareWeightsParams::kThreads / 32));
+    int& shares = prepared.shares;
+    shares = std::clamp<int>(s.shape.sms / blocks, 1, CeilDiv(s.Sides(), PrepareWeightsParams::kWarps));
+    float* largest = nullptr;
     if (conv.Converts()) {
-      prepared.factors = static_cast<float*>(conv.call.TakeWorkspace(blocks * kSquareSide * sizeof(float)));
-      prepared.floors = static_cast<Floors*>(conv.call.TakeWorkspace(blocks * sizeof(Floors)));
-      shares = 1;
+      if (shares == 2) shares = 1;  // They would not pay for the launch that measures.
+      const int channels = blocks * kSquareSide;
+      largest = static_cast<float*>(conv.call.TakeWorkspace(channels * shares * sizeof(float)));
+      prepared.factors = static_cast<float*>(conv.call.TakeWorkspace(channels * sizeof(float)));
+      prepared.floors = static_cast<Floors*>(conv.call.TakeWorkspace(blocks * shares * sizeof(Floors)));
     }
-    return {Instance("halo/prepare_weights.cuh", "PrepareWeightsKernel", {conv.Types()}),
-            {squares, conv.groups, shares},
-            {PrepareWeightsParams::kThreads},
-            PrepareWeightsParams{args.kernel, prepared, s}};
+    auto launch = [&](const char* name, const Argument& argument) -> Launch {
+      return {Instance("halo/prepare_weights.cuh", name, {argument}),
+              {squares, conv.groups, shares},
+              {PrepareWeightsParams::kThreads},
+              PrepareWeightsParams{args.kernel, largest, prepared, s}};
+    };
+    const Launch prepare = launch("PrepareWeightsKernel", conv.Types());
+    if (conv.Converts() && shares > 1) return {launch("MeasureWeightsKernel", conv.type), prepare};
+    return {prepare};
   }
 
   // Lowers the schedule's blocks to as many as the workspace has room for.
@@ -82,7 +90,7 @@ Launches Narrow(Pass pass) {
           "our kernels take at most 1024 channels");
   const HaloShape shape = conv.ShapeOf(pass.epilogue.per_sample, conv.StaticBytesOfNarrowKernels());
   DataSchedule s = conv.Scheduled([&] { return ScheduleData(shape, pass.transposed); });
-  const Launches prepare = conv.Converts() ? Launches{pass.PrepareWeights(s)} : Launches{};
+  const Launches prepare = conv.Converts() ? pass.PrepareWeights(s) : Launches{};
   const Launches merge = pass.MergeReduced(s, 1);
   const int threads = s.Warpgroups() * kGroupThreads,
             fields = pass.epilogue.reduced ? pass.epilogue.reduced->fields : 0;
@@ -100,7 +108,7 @@ Launches Wide(Pass pass) {
   const HaloShape shape = conv.ShapeOf(pass.epilogue.per_sample, kStaticBytesOfWideKernels);
   const bool joins_samples = !shape.per_sample && !pass.args.prologue.per_sample;
   WideSchedule s = conv.Scheduled([&] { return ScheduleWide(shape, pass.transposed, joins_samples); });
-  const Launch prepare = pass.PrepareWeights(s);
+  const Launches prepare = pass.PrepareWeights(s);
   const Launches merge = pass.MergeReduced(s, s.PixelShares() * kGroupThreads / 32);
   const KernelSource source = Instance("wide/wide.cuh", "WideKernel",
                                        {pass.EpilogueOf(Apply("WideShare", {conv.Types(), s.width})),
@@ -114,7 +122,7 @@ Launches Wide(Pass pass) {
                           s.WeightBytes() + s.stages * s.window.Room(),
                           s.window.Room(sizeof(float)),
                           s};
-  return Joined({prepare, pass.Multiply(source, params, kWideThreads, s.SharedBytes())}, merge);
+  return Joined(prepare, Before(pass.Multiply(source, params, kWideThreads, s.SharedBytes()), merge));
 }
 
 using Family = Launches (*)(Pass);

@@ -22,7 +22,13 @@ Launch Multiply(const HaloCall& conv, const FilterParams& params, const Argument
           {conv.TilesOf(params.x, s.shape, s.x), conv.TilesOf(params.dy, s.shape, s.dy)}};
 }
 
-Launch Merge(const HaloCall& conv, const FilterParams& params, void* dw, float* dy_sums) {
+int SquareCount(const HaloShape& shape) {
+  return shape.groups * CeilDiv(shape.ins, kSquareSide) * CeilDiv(shape.outs, kSquareSide);
+}
+
+int ArrivalCount(const HaloShape& shape) { return SquareCount(shape) * TapCount(shape.axes); }
+
+Launch Merge(const HaloCall& conv, const FilterParams& params, void* dw, float* dy_sums, uint32_t* arrivals) {
   constexpr int kMostRows = 16;
   const FilterSchedule& s = params.schedule;
   int rows = 1;
@@ -31,18 +37,19 @@ Launch Merge(const HaloCall& conv, const FilterParams& params, void* dw, float* 
   return {Instance("halo/filter_merge.cuh", "MergeFilterKernel", {conv.result_type}),
           {CeilDiv(s.PartSize(), lanes * MergeFilterArgs::kAtOnce)},
           {lanes, rows},
-          MergeFilterArgs{params.workspace, s.blocks, s.PartSize(), s.Weights(), dw, dy_sums}};
+          MergeFilterArgs{params.workspace, s.blocks, s.PartSize(), s.Weights(), dw, dy_sums, arrivals,
+                          conv.Converts() * ArrivalCount(s.shape)}};
 }
 
-Launch Mend(const FilterParams& params, void* dw, const Argument& prologue) {
+Launch Mend(const FilterParams& params, void* dw, uint32_t* arrivals, const Argument& prologue) {
   const FilterSchedule& s = params.schedule;
   const auto& [depth, height, width] = s.shape.axes;
-  const int squares = s.shape.groups * CeilDiv(s.shape.ins, kSquareSide) * CeilDiv(s.shape.outs, kSquareSide);
+  const int squares = SquareCount(s.shape);
   return {Instance("float32/filter_mend.cuh", "MendFilterKernel", {prologue}),
-          {squares, std::clamp(s.shape.sms / squares, 1, TapCount(s.shape.axes))},
+          {squares, std::clamp(2 * s.shape.sms / squares, 1, s.blocks)},
           {MendFilterParams::kThreads},
           MendFilterParams{static_cast<const float*>(params.x), static_cast<const float*>(params.dy),
-                           static_cast<float*>(dw), params.prologue, params.seen,
+                           static_cast<float*>(dw), params.workspace, arrivals, params.prologue, params.seen,
                            Covering({depth.output, height.output, width.output}, {1, 1, 1}), s}};
 }
 
@@ -56,6 +63,8 @@ Launches FilterGradient(Call& call) {
   const int64_t seen_bytes =
       conv.Converts() * int64_t{s.jobs} * s.blocks * 2 * s.kMostChannels * sizeof(Magnitudes);
   auto* seen = static_cast<Magnitudes*>(call.TakeWorkspace(seen_bytes));
+  auto* arrivals =
+      static_cast<uint32_t*>(call.TakeWorkspace(conv.Converts() * ArrivalCount(shape) * sizeof(uint32_t)));
   auto* workspace = static_cast<float*>(call.TakeWorkspace(s.blocks, s.PartBytes()));
   const FilterParams params{{},
                             {},
@@ -69,9 +78,10 @@ Launches FilterGradient(Call& call) {
                             WindowIndexing(s.dy),
                             s};
   void* dw = call.Take("w", conv.result_type, conv.w);
-  Launches launches = {Multiply(conv, params, prologue),
-                       Merge(conv, params, dw, call.TakeIfGiven<float>("bias", DType::kF32, {conv.outs}))};
-  if (conv.Converts()) launches.push_back(Mend(params, dw, prologue));
+  Launches launches = {
+      Multiply(conv, params, prologue),
+      Merge(conv, params, dw, call.TakeIfGiven<float>("bias", DType::kF32, {conv.outs}), arrivals)};
+  if (conv.Converts()) launches.push_back(Mend(params, dw, arrivals, prologue));
   return launches;
 }
 

@@ -50,6 +50,12 @@ def _fading(rng, x, w, dy, _):
     return x, np.abs(w), dy
 
 
+def _nearly_dead(rng, x, w, dy, _):
+    """Most sums are zeros, and a value that is tiny by chance lies among the rest."""
+    x, dy = (array * (rng.random(array.shape[:-1]) < 0.02)[..., None] for array in (x, dy))
+    return _planted(rng, x, [1e-9]), w, _planted(rng, dy, [1e-9])
+
+
 # Each changes normal x, w and dy.
 KINDS = {
     "normal": lambda rng, x, w, dy, _: (x, w, dy),
@@ -58,6 +64,7 @@ KINDS = {
         w,
         dy * (rng.random(dy.shape[:-1]) < 0.1)[..., None],
     ),
+    "nearly dead": _nearly_dead,
     "heavy tails": _heavy_tails,
     "tiny inputs": lambda rng, x, w, dy, _: (x * 1e-30, w, dy * 1e30),
     "huge inputs": lambda rng, x, w, dy, _: (x * 1e30, w, dy * 1e-30),

@@ -1,4 +1,4 @@
-// Works out again the parts of a float32 wgrad that are in doubt. On ordinary data it only reads the result.
+// Works out again the parts of a float32 wgrad that are in doubt. On ordinary data it has nothing to do.
 //
 // A faint value matters only where a channel's large values meet zeros, as a fill value does that the loss
 // masks. All of that channel's sums for the tap are then small. A NaN or an infinity is in doubt too, since a
@@ -25,12 +25,11 @@ struct Square {
   static __device__ int Row(int i) { return threadIdx.x % 32 / 4 + i / 2 % 2 * 8; }
   static __device__ int Column(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 
-  // The place of a thread's sum i, or null.
-  __device__ float* Place(const MendFilterParams& p, int tap, int i) const {
-    const HaloShape& shape = p.schedule.shape;
+  // The place of a thread's sum i in a kernel's gradient, or null.
+  __device__ float* Place(const HaloShape& shape, float* dw, int tap, int i) const {
     const int in = first_in + Row(i), out = first_out + Column(i);
     if (in >= shape.ins || out >= shape.outs) return nullptr;
-    return p.dw + ((int64_t{tap} * shape.ins + in) * shape.groups + group) * shape.outs + out;
+    return dw + ((int64_t{tap} * shape.ins + in) * shape.groups + group) * shape.outs + out;
   }
 };
 
@@ -48,7 +47,7 @@ __device__ __forceinline__ const Magnitudes* Gather(const MendFilterParams& p, c
                                                : s.kMostChannels + square.first_out % s.dy.channels);
   auto* all = reinterpret_cast<Magnitudes(*)[2 * kSquareSide]>(of_warps);
   Magnitudes seen;
-#pragma unroll 4
+#pragma unroll 8
   for (int part = threadIdx.x / 32; part < parts; part += kMendingWarps)
     Include(seen, p.seen[(int64_t{chunks} * parts + part) * 2 * s.kMostChannels + entry]);
   all[threadIdx.x / 32][lane] = seen;
@@ -56,6 +55,11 @@ __device__ __forceinline__ const Magnitudes* Gather(const MendFilterParams& p, c
   for (int warp = 1; threadIdx.x < 32 && warp < kMendingWarps; ++warp) Include(all[0][lane], all[warp][lane]);
   __syncthreads();
   return all[0];
+}
+
+// Whether a channel can give rise to no doubt. Products of such values cannot overflow.
+__device__ inline bool IsOrdinary(const Magnitudes& seen) {
+  return Largest(seen) < 0x1p40f && !HasFaint(seen, ScaleFor(Largest(seen)));
 }
 
 // A whole warp calls it.
@@ -68,7 +72,7 @@ __device__ __forceinline__ bool IsInDoubt(const MendFilterParams& p, const Squar
   bool is_large[kSquareSums], counts[kSquareSums], in_doubt = false;
 #pragma unroll
   for (int i = 0; i < kSquareSums; ++i) {
-    const float* place = square.Place(p, tap, i);
+    const float* place = square.Place(p.schedule.shape, p.dw, tap, i);
     const float sum = place ? *place : 0, x = Largest(of_x[Square::Row(i)]),
                 dy = Largest(of_dy[Square::Column(i)]);
     counts[i] = place && x > 0 && dy > 0;
@@ -89,7 +93,25 @@ __device__ __forceinline__ bool IsInDoubt(const MendFilterParams& p, const Squar
   return __any_sync(~0u, in_doubt);
 }
 
-// The block's warps share the pixels.
+// Adds up the shares of a tap in a fixed order, once all are there. By then every block has read the old
+// sums.
+__device__ __forceinline__ void MergeShares(const MendFilterParams& p, const Square& square, int tap) {
+  const FilterSchedule& s = p.schedule;
+  __threadfence();
+  __syncthreads();
+  uint32_t* arrivals = p.arrivals + blockIdx.x * TapCount(s.shape.axes) + tap;
+  if (!__syncthreads_or(threadIdx.x == 0 && atomicAdd(arrivals, 1u) == gridDim.y - 1)) return;
+  __threadfence();
+  const int i = threadIdx.x / 32;
+  if (const float* part = i < kSquareSums ? square.Place(s.shape, p.parts, tap, i) : nullptr) {
+    float total = 0;
+#pragma unroll 8
+    for (int share = 0; share < gridDim.y; ++share) total += __ldcg(part + share * s.PartSize());
+    *square.Place(s.shape, p.dw, tap, i) = total;
+  }
+}
+
+// The warps of all the square's blocks share the pixels.
 template <typename Prologue>
 __device__ __forceinline__ void TapInTf32(const MendFilterParams& p, const Square& square, int tap) {
   __shared__ float of_warps[kMendingWarps][kSquareSums][32];
@@ -98,8 +120,8 @@ __device__ __forceinline__ void TapInTf32(const MendFilterParams& p, const Squar
   const int lane = threadIdx.x % 32, pixels = shape.batch * p.pixels.PerSample();
   float totals[kSquareSums] = {};
 #pragma unroll 1
-  for (int first = threadIdx.x / 32 * kTermsPerProduct; first < pixels;
-       first += kMendingWarps * kTermsPerProduct) {
+  for (int first = (blockIdx.y * kMendingWarps + threadIdx.x / 32) * kTermsPerProduct; first < pixels;
+       first += gridDim.y * kMendingWarps * kTermsPerProduct) {
     FloatPiece rows[2] = {}, columns[2] = {};
 #pragma unroll
     for (int k = 0; k < kFloatsPerPiece; ++k) {
@@ -128,29 +150,33 @@ __device__ __forceinline__ void TapInTf32(const MendFilterParams& p, const Squar
 #pragma unroll
   for (int i = 0; i < kSquareSums; ++i) of_warps[threadIdx.x / 32][i][lane] = totals[i];
   __syncthreads();
-  if (const int i = threadIdx.x / 32; i < kSquareSums && square.Place(p, tap, i)) {
+  const int i = threadIdx.x / 32;
+  float* own_part = p.parts + blockIdx.y * s.PartSize();
+  if (float* place = i < kSquareSums ? square.Place(shape, own_part, tap, i) : nullptr) {
     float total = 0;
     for (const auto& of_warp : of_warps) total += of_warp[i][lane];
-    *square.Place(p, tap, i) = total;
+    *place = total;
   }
+  MergeShares(p, square, tap);
 }
 
-// The grid's second dimension shares the taps.
+// The grid's second dimension shares the pixels. A layer whose rectifiers have nearly all died has sums of
+// zero, so ordinary training comes here too.
 template <typename Prologue>
-__global__ void __launch_bounds__(MendFilterParams::kThreads)
+__global__ void __launch_bounds__(MendFilterParams::kThreads, 2)
     MendFilterKernel(const __grid_constant__ MendFilterParams p) {
   __shared__ bool doubts[kMendingWarps];
   const Square square(p.schedule.shape);
   const Magnitudes* seen = Gather(p, square);
+  if (!__any_sync(~0u, !IsOrdinary(seen[threadIdx.x % 32]))) return;
   const int taps = TapCount(p.schedule.shape.axes), warp = threadIdx.x / 32;
-  for (int first = blockIdx.y; first < taps; first += kMendingWarps * gridDim.y) {
-    const int tap = first + warp * gridDim.y;
-    const bool in_doubt = tap < taps && IsInDoubt(p, square, seen, tap);
+  for (int first = 0; first < taps; first += kMendingWarps) {
+    const bool in_doubt = first + warp < taps && IsInDoubt(p, square, seen, first + warp);
     if (threadIdx.x % 32 == 0) doubts[warp] = in_doubt;
     if (!__syncthreads_or(in_doubt)) continue;
 #pragma unroll 1
     for (int i = 0; i < kMendingWarps; ++i) {
-      if (doubts[i]) TapInTf32<Prologue>(p, square, first + i * gridDim.y);
+      if (doubts[i]) TapInTf32<Prologue>(p, square, first + i);
     }
     __syncthreads();
   }

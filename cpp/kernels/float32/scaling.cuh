@@ -135,11 +135,28 @@ __device__ __forceinline__ void Convert(const PrologueArgs& args, const Image& i
   if (next.first_pixel < pixels) convert(next, false);
 }
 
+// Counts to two at most. A whole warp calls it.
+__device__ __forceinline__ int CountFaint(const Image& image, const uint8_t* converted) {
+  const int pixel_bytes = image.window.PixelBytes(), bytes = image.indexing.pixels * pixel_bytes;
+  auto is_faint = [](uint32_t bits) { return (bits & 0x7fff) - 1 < 0x3ff; };
+  uint32_t count = 0;
+#pragma unroll 1
+  for (int first = 0; first < bytes && count < 2; first += 32 * sizeof(uint2)) {
+    const int offset = first + threadIdx.x % 32 * sizeof(uint2);
+    const uint2 bits =
+        offset < bytes ? *reinterpret_cast<const uint2*>(converted + Swizzled(offset, pixel_bytes)) : uint2{};
+    count += __reduce_add_sync(
+        ~0u, is_faint(bits.x) + is_faint(bits.x >> 16) + is_faint(bits.y) + is_faint(bits.y >> 16));
+  }
+  return count;
+}
+
 // What the sums of a patch must know of a window.
 struct Scaling {
   float of_earlier_sums;  // Takes them to this window's scale.
   float to_true_size;
-  bool has_faint;  // In any of the patch's windows so far.
+  bool has_faint;   // In any of the patch's windows so far.
+  bool may_vanish;  // Whether they may have become zeros, or equals that cancel.
 };
 
 // In fprop and dgrad all of a patch's windows have one scale, which shrinks if one of them needs that. Each
@@ -147,7 +164,10 @@ struct Scaling {
 // then.
 class PatchScale {
  public:
-  __device__ void StartPatch() { seen_ = {}; }
+  __device__ void StartPatch() {
+    seen_ = {};
+    faint_count_ = 0;
+  }
 
   // Converts a window, which the whole warpgroup may then multiply.
   template <typename Prologue, bool kHasSamples>
@@ -176,7 +196,13 @@ class PatchScale {
       if (suits || scale_ == ScaleFor(Largest(seen_))) break;
       scale_ = ScaleFor(Largest(seen_));
     }
-    return {is_first ? 1 : scale_ * Reciprocal(former), Reciprocal(scale_), HasFaint(seen_, scale_)};
+    // Ordinary data has a lone faint value now and then, which must not send all its zeros the slow way.
+    const bool has_faint = HasFaint(seen_, scale_);
+    if (has_faint && faint_count_ < 2) {
+      const bool is_lost = __uint_as_float(seen_.below_smallest) * scale_ < kLeastHalf;
+      faint_count_ += is_lost ? 2 : CountFaint(image, converted);
+    }
+    return {is_first ? 1 : scale_ * Reciprocal(former), Reciprocal(scale_), has_faint, faint_count_ > 1};
   }
 
  private:
@@ -197,7 +223,7 @@ class PatchScale {
 
   float scale_ = 1;
   Magnitudes seen_;
-  int turn_ = 0;
+  int turn_ = 0, faint_count_ = 0;
 };
 
 template <int kCount>

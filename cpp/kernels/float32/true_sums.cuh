@@ -69,8 +69,14 @@ class TrueSums {
     constexpr int kBlocks = kWidth / kSquareSide;
     if (threadIdx.x < kWidth)
       Kept().factors[threadIdx.x] = prepared.factors[blockIdx.y * kWidth + threadIdx.x];
-    if (threadIdx.x < kBlocks)
-      Kept().floors[threadIdx.x] = prepared.floors[blockIdx.y * kBlocks + threadIdx.x];
+    if (threadIdx.x >= kBlocks) return;
+    const Floors* of_shares = prepared.floors + (blockIdx.y * kBlocks + threadIdx.x) * prepared.shares;
+    Floors total{};
+    for (int share = 0; share < prepared.shares; ++share) {
+      total.with_faint_inputs += of_shares[share].with_faint_inputs;
+      total.with_faint_weights += of_shares[share].with_faint_weights;
+    }
+    Kept().floors[threadIdx.x] = total;
   }
 
   template <typename Squares>
@@ -109,7 +115,7 @@ class TrueSums {
     return kept;
   }
 
-  // A bit for each square. No faint weight is zero, so without faint inputs a pixel of zeros is right.
+  // A bit for each square. No faint weight is zero, so only faint inputs cast doubt on a pixel of zeros.
   template <typename Squares>
   static __device__ __forceinline__ uint32_t InDoubt(const Scaling& scaling, const Squares& squares) {
     auto floor_of = [&](int square) {
@@ -130,7 +136,7 @@ class TrueSums {
       };
       const bool is_large = any([&](float sum) { return !(fabsf(sum) < floor); });
       const bool is_zero = !any([](float sum) { return sum != 0; });
-      doubts |= (squares.IsReal(square, half) & !is_large & (scaling.has_faint | !is_zero)) << square;
+      doubts |= (squares.IsReal(square, half) & !is_large & (scaling.may_vanish | !is_zero)) << square;
     }
     return __reduce_or_sync(~0u, doubts);
   }

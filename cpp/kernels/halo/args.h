@@ -18,7 +18,8 @@ struct Floors {
 struct PreparedWeights {
   void* squares;   // (channels / 16, sides, lanes of a warp), each piece as a product's left side takes it.
   float* factors;  // For float32, what takes each channel's sums back to their true size.
-  Floors* floors;
+  Floors* floors;  // (channels / 16, shares). Those of the shares add up.
+  int shares;      // Of the sides, among the blocks that prepare them.
 };
 
 // fprop or dgrad. Only the first three arrays are required.
@@ -38,9 +39,10 @@ struct HaloDataArgs {
 };
 
 struct PrepareWeightsParams {
-  static constexpr int kThreads = 1024;
+  static constexpr int kThreads = 1024, kWarps = kThreads / 32;
 
   const void* kernel;
+  float* largest;  // For float32 in several shares: (channels / 16, shares, 16).
   PreparedWeights prepared;
   PatchSchedule schedule;
 };
@@ -84,11 +86,13 @@ struct FilterParams {
 };
 
 struct MendFilterParams {
-  static constexpr int kThreads = 512;
+  static constexpr int kThreads = 9 * 32;  // A warp for each tap of a 3x3 kernel, and two blocks on an SM.
 
   const float* x;
   const float* dy;
   float* dw;
+  float* parts;        // Room for a dw from each share of the pixels.
+  uint32_t* arrivals;  // (squares, taps), all zero: how many shares are done.
   PrologueArgs prologue;
   const Magnitudes* seen;
   Boxes pixels;  // Of dy.
@@ -104,7 +108,9 @@ struct MergeFilterArgs {
   int parts;
   int64_t part_size, weights;
   void* dw;
-  float* dy_sums;  // Optional.
+  float* dy_sums;      // Optional.
+  uint32_t* counters;  // To be set to zero for the next kernel.
+  int counter_count;
 };
 
 }  // namespace jcc

@@ -10,6 +10,10 @@ template <typename Result>
 __global__ void __launch_bounds__(kBlockThreads) MergeFilterKernel(const MergeFilterArgs args) {
   constexpr int kMergedAtOnce = MergeFilterArgs::kAtOnce, kInFlight = MergeFilterArgs::kInFlight;
   using Floats = Pack<float, kMergedAtOnce>;
+  if (blockIdx.x == 0) {
+    for (int i = threadIdx.y * blockDim.x + threadIdx.x; i < args.counter_count; i += kBlockThreads)
+      args.counters[i] = 0;
+  }
   const int64_t column = FirstColumn<kMergedAtOnce>();
   const bool is_real = column < (args.dy_sums ? args.part_size : args.weights);
   Sums<float, kMergedAtOnce> total[1] = {};

@@ -36,7 +36,7 @@ __device__ __forceinline__ SquarePiece LoadSquare(const PatchSchedule& s, const 
 // Merges each thread's two values with all others of the same channels, in a fixed order.
 template <typename Merge>
 __device__ __forceinline__ void MergeChannels(float (&values)[2], Merge merge) {
-  constexpr int kWarps = PrepareWeightsParams::kThreads / 32;
+  constexpr int kWarps = PrepareWeightsParams::kWarps;
   __shared__ float of_warps[kWarps][kSquareSide];
   auto over_quad = [&](float value) {
     value = merge(value, __shfl_xor_sync(~0u, value, 1));
@@ -71,8 +71,23 @@ class WeightScales {
     }
   }
 
+  // Leaves what the block has seen for the other shares.
+  __device__ void Publish(float* of_share) {
+    MergeLargest();
+    if (threadIdx.x < 32 && threadIdx.x % 4 < 2)
+      of_share[FirstChannel() + threadIdx.x % 4] = threadIdx.x % 4 ? largest_[1] : largest_[0];
+  }
+
+  __device__ void Recall(const float* of_shares, int shares) {
+    for (int share = threadIdx.x / 32; share < shares; share += PrepareWeightsParams::kWarps) {
+#pragma unroll
+      for (int k = 0; k < 2; ++k)
+        largest_[k] = fmaxf(largest_[k], of_shares[share * kSquareSide + FirstChannel() + k]);
+    }
+  }
+
   __device__ void Choose() {
-    MergeChannels(largest_, [](float a, float b) { return fmaxf(a, b); });
+    MergeLargest();
 #pragma unroll
     for (int k = 0; k < 2; ++k) scales_[k] = ScaleFor(fmaxf(largest_[k], kLeastLargest));
   }
@@ -102,40 +117,64 @@ class WeightScales {
     Floors floors{highest(sizes_[0], sizes_[1]) * (kLeastHalf / 2 / kRounding),
                   highest(faint_[0], faint_[1]) * (kLeastHalf * kLargestHalf / kRounding)};
     if (highest(largest_[0], largest_[1]) > kMostLargest) floors.with_faint_weights = Infinity<float>();
-    if (threadIdx.x == 0) prepared.floors[block] = floors;
-    if (threadIdx.x % 4 < 2)
-      prepared.factors[block * kSquareSide + threadIdx.x / 4 * 2 + threadIdx.x % 4] =
+    if (threadIdx.x == 0) prepared.floors[block * gridDim.z + blockIdx.z] = floors;
+    if (blockIdx.z == 0 && threadIdx.x % 4 < 2)
+      prepared.factors[block * kSquareSide + FirstChannel() + threadIdx.x % 4] =
           Reciprocal(threadIdx.x % 4 ? scales_[1] : scales_[0]);
   }
 
  private:
+  static __device__ int FirstChannel() { return threadIdx.x % 32 / 4 * 2; }
+
+  __device__ void MergeLargest() {
+    MergeChannels(largest_, [](float a, float b) { return fmaxf(a, b); });
+  }
+
   // Beyond these, a sum times its factor could leave float32's range before the input's scale brings it back.
   static constexpr float kLeastLargest = 0x1p-80f, kMostLargest = 0x1p90f;
 
   float largest_[2] = {}, scales_[2], sizes_[2] = {}, faint_[2] = {};
 };
 
-// For a half type, the grid's third dimension shares the sides.
+// The grid's third dimension shares the sides.
+template <typename T, typename Use>
+__device__ __forceinline__ void ForEachPiece(const PrepareWeightsParams& p, Use use) {
+  constexpr int kWarps = PrepareWeightsParams::kWarps;
+  const PatchSchedule& s = p.schedule;
+#pragma unroll 2
+  for (int side = blockIdx.z * kWarps + threadIdx.x / 32; side < s.Sides(); side += gridDim.z * kWarps)
+    use(side, LoadSquare(s, static_cast<const T*>(p.kernel), side));
+}
+
+__device__ inline int BlockOfChannels() { return blockIdx.y * gridDim.x + blockIdx.x; }
+
+// Comes first where several blocks share float32 weights, since they must agree on the scales.
+template <typename T>
+__global__ void __launch_bounds__(PrepareWeightsParams::kThreads)
+    MeasureWeightsKernel(const __grid_constant__ PrepareWeightsParams p) {
+  WeightScales scales;
+  ForEachPiece<T>(p, [&](int, const SquarePiece& piece) { scales.See(piece); });
+  scales.Publish(p.largest + (BlockOfChannels() * gridDim.z + blockIdx.z) * kSquareSide);
+}
+
 template <typename Types>
 __global__ void __launch_bounds__(PrepareWeightsParams::kThreads)
     PrepareWeightsKernel(const __grid_constant__ PrepareWeightsParams p) {
   using Piece = Pack<typename Types::Operand, SquarePiece::kValues>;
-  constexpr int kWarps = PrepareWeightsParams::kThreads / 32;
-  const PatchSchedule& s = p.schedule;
-  auto for_each_piece = [&](auto use) {
-#pragma unroll 2
-    for (int side = blockIdx.z * kWarps + threadIdx.x / 32; side < s.Sides(); side += gridDim.z * kWarps)
-      use(side, LoadSquare(s, static_cast<const typename Types::Stored*>(p.kernel), side));
-  };
+  using T = typename Types::Stored;
+  const int block = BlockOfChannels();
   WeightScales scales;
   if constexpr (kConverts<Types>) {
-    for_each_piece([&](int, const SquarePiece& piece) { scales.See(piece); });
+    if (gridDim.z > 1) {
+      scales.Recall(p.largest + block * gridDim.z * kSquareSide, gridDim.z);
+    } else {
+      ForEachPiece<T>(p, [&](int, const SquarePiece& piece) { scales.See(piece); });
+    }
     scales.Choose();
   }
-  const int block = blockIdx.y * gridDim.x + blockIdx.x;
   Piece* pieces =
-      static_cast<Piece*>(p.prepared.squares) + int64_t{block} * s.Sides() * 32 + threadIdx.x % 32;
-  for_each_piece([&](int side, SquarePiece piece) {
+      static_cast<Piece*>(p.prepared.squares) + int64_t{block} * p.schedule.Sides() * 32 + threadIdx.x % 32;
+  ForEachPiece<T>(p, [&](int side, SquarePiece piece) {
     if constexpr (kConverts<Types>) scales.Apply(piece);
     pieces[side * 32] = Piece::Round(piece.values);
   });
