@@ -138,7 +138,8 @@ NEAR_MISSES = {
 def test_near_misses_are_left_with_their_reason(name):
     f, reason = NEAR_MISSES[name]
     assert_fuses(f, *ARGS, expected=[])
-    assert [reason in found for _, found in jcc.explain(jcc.fuse(f), *ARGS).left] == [True]
+    left = jcc.explain(jcc.fuse(f), *ARGS).left
+    assert [reason in found for what, found in left if what == "norm"] == [True]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import concurrent.futures
 import dataclasses
 import functools
+import itertools
 import os
 import re
 
@@ -18,7 +19,8 @@ from jax_cudnn_conv._backends.compiler import Compiler, nvrtc
 from jax_cudnn_conv._base.errors import warn_once
 from jax_cudnn_conv._base.gpus import NAMED
 
-GPUS = [NAMED[name] for name in ("T4", "A100", "A10", "L4", "H200", "B200", "RTX 5090")]
+GPUS = ["T4", "A100", "A10", "L4", "H200", "B200", "RTX 5090"]
+QUICK_TARGETS = [("T4", 13), ("A100", 12), ("H200", 13), ("RTX 5090", 13)]  # One for each set of instructions.
 CLOCK = nvrtc.Kernel('#include "kernels/trial/trial.cuh"', "jcc::ClockKernel")
 
 
@@ -51,10 +53,15 @@ def sample(gpu):
     return list(families.values())
 
 
-@pytest.mark.parametrize("version", [12, 13])
-@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm{gpu.architecture}")
-def test_every_family_compiles_and_fits_the_gpus_shared_memory(gpu, version):
-    compiler, headers = find(version), native.extension().headers()
+@pytest.mark.parametrize(
+    ("name", "version"),
+    [
+        pytest.param(*target, marks=() if target in QUICK_TARGETS else pytest.mark.slow)
+        for target in itertools.product(GPUS, [12, 13])
+    ],
+)
+def test_every_family_compiles_and_fits_the_gpus_shared_memory(name, version):
+    gpu, compiler, headers = NAMED[name], find(version), native.extension().headers()
     for kernel, dynamic in sample(gpu):
         cubin, log = compiler.compile(kernel, headers, gpu.architecture)
         static = sum(map(int, re.findall(r"(\d+) bytes smem", log)))

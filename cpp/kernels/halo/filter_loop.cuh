@@ -48,6 +48,8 @@ class TileFetcher {
 // Tiles of a half type are multiplied where they arrive, after any prologue.
 template <typename T, typename Prologue>
 class HalfSupply {
+  static_assert(sizeof(T) == kOperandBytes);
+
  public:
   using Operand = T;
   static constexpr bool kPrepares = Prologue::kActs;
