@@ -135,20 +135,24 @@ __device__ __forceinline__ void Convert(const PrologueArgs& args, const Image& i
   if (next.first_pixel < pixels) convert(next, false);
 }
 
-// Counts to two at most. A whole warp calls it.
-__device__ __forceinline__ int CountFaint(const Image& image, const uint8_t* converted) {
+// Counts those of a converted window, at least up to two. Each warp gives the `below_smallest` of its own
+// part, so only a window whose faint values are all one warp's has to be read. A whole warp calls it.
+__device__ __forceinline__ int CountFaint(const Image& image, const uint8_t* converted, const uint4& of_warps,
+                                          float scale) {
+  auto has_faint = [&](uint32_t below_smallest) { return HasFaint({0, below_smallest}, scale); };
+  const uint32_t warps = has_faint(of_warps.x) | has_faint(of_warps.y) << 1 | has_faint(of_warps.z) << 2 |
+                         has_faint(of_warps.w) << 3;
+  if (__popc(warps) != 1) return __popc(warps);
   const int pixel_bytes = image.window.PixelBytes(), bytes = image.indexing.pixels * pixel_bytes;
-  auto is_faint = [](uint32_t bits) { return (bits & 0x7fff) - 1 < 0x3ff; };
+  auto is_faint = [](uint32_t half) { return (half & 0x7fff) - 1 < 0x3ff; };
   uint32_t count = 0;
 #pragma unroll 1
-  for (int first = 0; first < bytes && count < 2; first += 32 * sizeof(uint2)) {
-    const int offset = first + threadIdx.x % 32 * sizeof(uint2);
-    const uint2 bits =
-        offset < bytes ? *reinterpret_cast<const uint2*>(converted + Swizzled(offset, pixel_bytes)) : uint2{};
-    count += __reduce_add_sync(
-        ~0u, is_faint(bits.x) + is_faint(bits.x >> 16) + is_faint(bits.y) + is_faint(bits.y >> 16));
+  for (int offset = ((__ffs(warps) - 1) * 32 + threadIdx.x % 32) * sizeof(uint2); offset < bytes;
+       offset += kGroupThreads * sizeof(uint2)) {
+    const uint2 bits = *reinterpret_cast<const uint2*>(converted + Swizzled(offset, pixel_bytes));
+    count += is_faint(bits.x) + is_faint(bits.x >> 16) + is_faint(bits.y) + is_faint(bits.y >> 16);
   }
-  return count;
+  return __reduce_add_sync(~0u, count);
 }
 
 // What the sums of a patch must know of a window.
@@ -177,6 +181,7 @@ class PatchScale {
     constexpr float kLeastLargest = 0x1p10f;
     const float former = scale_;
     const bool is_first = Largest(seen_) == 0;
+    uint4 of_warps;
     while (true) {
       Magnitudes own[2];  // Two chains of comparisons overlap.
       auto see = [&](const auto& batch) {
@@ -190,7 +195,7 @@ class PatchScale {
                                           {scale_, scale_, scale_, scale_}, see);
       PublishShared();
       Include(own[0], own[1]);
-      IncludeWarpgroup(own[0], group);
+      of_warps = IncludeWarpgroup(own[0], group);
       const float largest = Largest(seen_) * scale_;
       const bool suits = Largest(seen_) == 0 || (largest <= kLargestHalf && largest >= kLeastLargest);
       if (suits || scale_ == ScaleFor(Largest(seen_))) break;
@@ -200,13 +205,14 @@ class PatchScale {
     const bool has_faint = HasFaint(seen_, scale_);
     if (has_faint && faint_count_ < 2) {
       const bool is_lost = __uint_as_float(seen_.below_smallest) * scale_ < kLeastHalf;
-      faint_count_ += is_lost ? 2 : CountFaint(image, converted);
+      faint_count_ += is_lost ? 2 : CountFaint(image, converted, of_warps, scale_);
     }
     return {is_first ? 1 : scale_ * Reciprocal(former), Reciprocal(scale_), has_faint, faint_count_ > 1};
   }
 
  private:
-  __device__ __forceinline__ void IncludeWarpgroup(const Magnitudes& own, int group) {
+  // Returns each warp's `below_smallest`.
+  __device__ __forceinline__ uint4 IncludeWarpgroup(const Magnitudes& own, int group) {
     __shared__ uint4 of_warps[2][kHaloGroups][2];  // Two sets, so that one barrier does for each turn.
     uint4(&set)[2] = of_warps[turn_ ^= 1][group];
     const uint32_t largest = __reduce_max_sync(~0u, own.largest_bits);
@@ -219,6 +225,7 @@ class PatchScale {
     const uint4 most = set[0], least = set[1];
     Include(seen_, {max(max(most.x, most.y), max(most.z, most.w)),
                     min(min(least.x, least.y), min(least.z, least.w))});
+    return least;
   }
 
   float scale_ = 1;
