@@ -20,7 +20,8 @@ from jax_cudnn_conv._base.errors import warn_once
 from jax_cudnn_conv._base.gpus import NAMED
 
 GPUS = ["T4", "A100", "A10", "L4", "H200", "B200", "RTX 5090"]
-QUICK_TARGETS = [("T4", 13), ("A100", 12), ("H200", 13), ("RTX 5090", 13)]  # One for each set of instructions.
+# CI compiles for one GPU of each kind.
+QUICK_TARGETS = [("T4", 13), ("A100", 12), ("H200", 13), ("RTX 5090", 13)]
 CLOCK = nvrtc.Kernel('#include "kernels/trial/trial.cuh"', "jcc::ClockKernel")
 
 

@@ -87,9 +87,9 @@ def test_inference_is_one_call(groups, route, call):
 
 # The table of routes against features: for each route that lacks one, what its error must say.
 FEATURES = {
-    "dense": (DENSE.but(dtype="float32"), {"cuda": "depthwise"}),
-    "grouped": (DENSE.but(dtype="float32", groups=2), {"cuda": "depthwise"}),
-    "transposed": (DENSE.but(dtype="float32", transposed=True), {"cuda": "depthwise"}),
+    "dense": (DENSE.but(dtype="float32"), {}),
+    "grouped": (DENSE.but(dtype="float32", groups=2), {}),
+    "transposed": (DENSE.but(dtype="float32", transposed=True), {}),
     "float64": (DENSE.but(dtype="float64"), {"cuda": "depthwise|float64"}),
     "depthwise": (DEPTHWISE, {}),
     "depthwise-transposed": (DEPTHWISE.but(transposed=True), {}),
@@ -98,14 +98,15 @@ FEATURES = {
     "norm-given": (NORM.but(given=True), {}),
     "norm-mask": (NORM.but(mask=(4, 1, 1, 1)), {"cudnn": "mask"}),
     "norm-in-place": (NORM.but(inplace=True), {"cudnn": "inplace"}),
-    "conv-norm": (ConvNorm(), {"cuda": "depthwise"}),
+    "conv-norm": (ConvNorm(), {}),
     "conv-norm-mask": (ConvNorm(channels=(8, 8), groups=8, mask=(2, 1, 1, 1)), {"cudnn": "mask"}),
 }
 
 
 @pytest.mark.parametrize("route", ["cudnn", "cuda"])
 @pytest.mark.parametrize("feature", FEATURES)
-def test_a_route_has_a_feature_or_says_why_not(feature, route):
+def test_a_route_has_a_feature_or_says_why_not(feature, route, plan_for):
+    plan_for("H200")
     problem, lacking = FEATURES[feature]
     if route in lacking:
         with pytest.raises(jcc.UnsupportedError, match=lacking[route]):
@@ -113,6 +114,12 @@ def test_a_route_has_a_feature_or_says_why_not(feature, route):
     else:
         calls = call_names(lowered(problem, route, ("x",)))
         assert {call.startswith("cudnn") for call in calls} == {route == "cudnn"}
+
+
+def test_our_kernels_take_no_dense_layer_before_ampere(plan_for):
+    plan_for("T4")
+    with pytest.raises(jcc.UnsupportedError, match="depthwise"):
+        lowered(DENSE, "cuda")
 
 
 def test_cudnn_has_no_axis_name():

@@ -143,5 +143,6 @@ def test_it_needs_our_kernel(gpu, changes, joined, plan_for):
 @pytest.mark.ampere
 def test_the_kernel_is_as_accurate_as_the_plain_model():
     args = large_arguments()
-    assert "summing_dgrad" in call_names(jax.jit(gradient(jcc.fuse(block))).lower(*args).as_text())
-    assert_as_accurate_fused(block, *args)
+    with jcc.options(search="heuristic"):  # On other GPUs than Hopper a timing may undo the fusion.
+        assert "summing_dgrad" in call_names(jax.jit(gradient(jcc.fuse(block))).lower(*args).as_text())
+        assert_as_accurate_fused(block, *args)
