@@ -9,13 +9,10 @@ namespace jcc {
 
 // A `Contest` that sets a bit for each tap that equals the best. None equals a NaN.
 template <typename T, int V>
-class Ties {
- public:
-  __device__ Ties() {
-#pragma unroll
-    for (int v = 0; v < V; ++v) best_[v] = -Infinity<Accumulator<T>>();
-  }
+class Ties : public Leaders<T, V> {
+  using Leaders<T, V>::best_, Leaders<T, V>::taps_;
 
+ public:
   __device__ void Enter(const Pack<T, V>& values, int tap) {
 #pragma unroll
     for (int v = 0; v < V; ++v) {
@@ -24,19 +21,6 @@ class Ties {
       best_[v] = best;
     }
   }
-
-  __device__ Pack<T, V> Best() const { return Pack<T, V>::Round(best_); }
-
-  __device__ Winners<V> Taps() const {
-    Winners<V> winners{};
-#pragma unroll
-    for (int v = 0; v < V; ++v) winners.Set(v, taps_[v]);
-    return winners;
-  }
-
- private:
-  Accumulator<T> best_[V];
-  int taps_[V] = {};
 };
 
 // The windows cover each pixel once, so a thread reads one output and writes its whole window.

@@ -33,22 +33,13 @@ struct Winners {
   __device__ void Set(int v, int tap) { bits |= static_cast<decltype(bits)>(tap) << 8 * v; }
 };
 
-// The first of equal values wins. A NaN beats any number, and nothing beats a NaN.
-template <typename T, int V, bool kPaired = Pack<T, V>::kPaired && kComparesPairs<T>>
-class Contest {
+// Each channel's largest value so far, and what is known of its taps.
+template <typename T, int V>
+class Leaders {
  public:
-  __device__ Contest() {
+  __device__ Leaders() {
 #pragma unroll
     for (int v = 0; v < V; ++v) best_[v] = -Infinity<Accumulator<T>>();
-  }
-
-  __device__ void Enter(const Pack<T, V>& values, int tap) {
-#pragma unroll
-    for (int v = 0; v < V; ++v) {
-      const bool wins = !(values[v] <= best_[v]) && best_[v] == best_[v];
-      best_[v] = wins ? values[v] : best_[v];
-      taps_[v] = wins ? tap : taps_[v];
-    }
   }
 
   __device__ Pack<T, V> Best() const { return Pack<T, V>::Round(best_); }
@@ -60,9 +51,25 @@ class Contest {
     return winners;
   }
 
- private:
+ protected:
   Accumulator<T> best_[V];
   int taps_[V] = {};
+};
+
+// The first of equal values wins. A NaN beats any number, and nothing beats a NaN.
+template <typename T, int V, bool kPaired = Pack<T, V>::kPaired && kComparesPairs<T>>
+class Contest : public Leaders<T, V> {
+  using Leaders<T, V>::best_, Leaders<T, V>::taps_;
+
+ public:
+  __device__ void Enter(const Pack<T, V>& values, int tap) {
+#pragma unroll
+    for (int v = 0; v < V; ++v) {
+      const bool wins = !(values[v] <= best_[v]) && best_[v] == best_[v];
+      best_[v] = wins ? values[v] : best_[v];
+      taps_[v] = wins ? tap : taps_[v];
+    }
+  }
 };
 
 // The same for half types, with two channels in each instruction.
