@@ -193,7 +193,10 @@ class Case:
 
     def mends_a_statistic(self, x, w, v):
         marks = self._marks(x, w, v)
-        is_small = marks[self.place % len(marks)].size <= len(x) * x.shape[-1]
+        place = self.place % len(marks)
+        # A masked norm also marks the terms of each sum, right before the statistic.
+        reached = marks[place : place + (2 if self.block.startswith("masked") else 1)]
+        is_small = any(mark.size <= len(x) * x.shape[-1] for mark in reached)
         return is_small and self.change in ("nan_to_num", "no NaN", "only finite")
 
     def __call__(self, x, w, v):
