@@ -75,6 +75,12 @@ class Node:
 Users = dict[Value, set[Node]]
 
 
+def refuse(nodes: Iterable[Node], reason: str) -> None:
+    """The first reason stands, which is that of the longest match."""
+    for node in nodes:
+        node.refusal = node.refusal or reason
+
+
 def define(
     value: Value,
     op: str,

@@ -50,6 +50,15 @@ class Region:
         return known[self.y]
 
 
+def passes_a_gradient(x: Value, y: Value, nodes: list[Node]) -> bool:
+    """Whether y follows from x, with a gradient, through elementwise ones of these nodes alone."""
+    reached = {x}
+    for node in nodes:
+        if is_elementwise(node) and node.op != "stop_gradient" and not reached.isdisjoint(node.inputs):
+            reached.update(value for value in node.outputs if value.dtype in FLOAT_TYPES)
+    return y in reached
+
+
 def term_of_node(node: Node, known: dict[Value, terms.Term], reader: Reader) -> terms.Term:
     """Of an elementwise one, whose operands are known or numbers."""
     operands = [known.get(value) or _term_of_number(value) for value in node.inputs]

@@ -14,7 +14,7 @@ from ..._passes.activations import Activation
 from ..._passes.base import FLOAT_TYPES
 from ..._passes.pool import MaxPool
 from ..graphs import numbers
-from ..graphs.graph import Graph, Node, Value, in_order
+from ..graphs.graph import Graph, Node, Value, in_order, refuse
 from ..graphs.reading import is_elementwise
 from ..graphs.regions import Region
 from ..graphs.windows import ONLY_CONVOLUTIONS
@@ -199,8 +199,7 @@ class Matcher:
             reason = "its coefficients come from its own input, in a way that no norm of ours covers"
         else:
             return Match(Chain(self.options, activation=activation), x, nodes, of_activation=operands)
-        for node in nodes:
-            node.refusal = node.refusal or reason
+        refuse(nodes, reason)
         return None
 
     def _xla_would_join(self, users: set[Node]) -> bool:
@@ -242,7 +241,7 @@ class Matcher:
             if source.dtype == last.dtype and not is_widened:
                 yield source, path
             elif is_widened and parent(source):
-                FoundNorm(source.operand, [source.node, *path]).refuse(labels.WIDER_RESULT)
+                refuse(FoundNorm(source.operand, [source.node, *path]).sums, labels.WIDER_RESULT)
             path = [source.node, *path]
             source = parent(source)
 
@@ -254,7 +253,7 @@ class Matcher:
             inner = (value for node in nodes for value in node.outputs if value.is_image and value is not y)
             if all(self._only_feeds(value, nodes) for value in inner):
                 return norm
-            norm.refuse(labels.ANOTHER_USE)
+            refuse(norm.sums, labels.ANOTHER_USE)
         return None
 
     def _normalised(self, y: Value, last: Value, of_activation: Sequence[Value]) -> Match | None:
@@ -272,13 +271,13 @@ class Matcher:
             return None
         if not norm.uses_moments:
             if match.conv and norm.per_sample:
-                norm.refuse_path("a convolution's epilogue has no scale or shift for each sample")
+                refuse(norm.path, "a convolution's epilogue has no scale or shift for each sample")
             if not match.conv or norm.per_sample:
                 return None
             if norm.only_adds:
                 return dataclasses.replace(match, bias=norm if coefficients_of(norm.path) else None)
         if match.chain.options.implementation == "cudnn":
-            norm.refuse(ONLY_CONVOLUTIONS)
+            refuse(norm.sums, ONLY_CONVOLUTIONS)
             return None
         return dataclasses.replace(match, norm=norm)
 

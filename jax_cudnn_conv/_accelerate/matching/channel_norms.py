@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..._base.options import current_options
+from ..._fusion import labels
 from ..._fusion.channel_norm import ChannelNormLayer
 from ..._passes.activations import IDENTITY
 from ..._passes.base import FLOAT_TYPES, accumulator_type
@@ -19,6 +20,7 @@ from ..._passes.scalar.reading import Unreadable
 from ..graphs.graph import Graph, Node, Origin, Users, Value
 from ..graphs.pixel_regions import PixelRegion, PixelRegions, is_vector
 from ..graphs.reading import is_elementwise
+from ..graphs.regions import passes_a_gradient
 from ..graphs.windows import ONLY_CONVOLUTIONS
 
 # Each takes registers.
@@ -65,15 +67,6 @@ def _possible_inputs(total: Node) -> Iterator[Value]:
         if not is_elementwise(x.node) or len(images) != 1:
             return
         (x,) = images
-
-
-def _gives_x_back(region: PixelRegion) -> bool:
-    """Whether y follows from x, with a gradient, in some other way than through the sums."""
-    reached = {region.x}
-    for node in region.nodes:
-        if is_elementwise(node) and node.op != "stop_gradient" and not reached.isdisjoint(node.inputs):
-            reached.update(value for value in node.outputs if value.dtype in FLOAT_TYPES)
-    return region.y in reached
 
 
 def _before_widening(x: Value) -> Value:
@@ -154,11 +147,14 @@ def _replace_around(total: Node, regions: PixelRegions) -> None:
     total.refusal = "it needs more than one pixel's channels, numbers and a parameter for each channel"
     for x in _possible_inputs(total):
         for region in regions.starting_at(x, groups):
-            if total not in region.nodes or _is_widened(region.y) or not _gives_x_back(region):
+            if total not in region.nodes or _is_widened(region.y):
+                continue
+            # A norm gives x back, and not only its sums.
+            if not passes_a_gradient(x, region.y, region.nodes):
                 continue
             try:
                 if not regions.is_closed(region):
-                    raise _Refused("a value inside it has another use")
+                    raise _Refused(labels.ANOTHER_USE)
                 _replace(region, groups, regions.users, total)
             except _Refused as refusal:
                 total.refusal = str(refusal)

@@ -95,15 +95,6 @@ class FoundNorm:
         """The work on images that this norm replaces."""
         return {*self.path, *(node for found in self.sums.values() for node in found.nodes)}
 
-    def refuse(self, reason: str) -> None:
-        """The first reason stands, which is that of the longest norm."""
-        for node in self.sums:
-            node.refusal = node.refusal or reason
-
-    def refuse_path(self, reason: str) -> None:
-        for node in self.path:
-            node.refusal = node.refusal or reason
-
     def cut_out(self) -> ModelNorm:
         """From now on its sums come from `self.moments`, for the norm itself and for any other user."""
         for found in self.sums.values():

@@ -14,7 +14,7 @@ from ..._passes.scalar.program import make_program
 from ..._passes.scalar.reading import Reader, Unreadable, traced
 from ..graphs import numbers
 from ..graphs.graph import Graph, Value
-from ..graphs.regions import Region, Regions
+from ..graphs.regions import Region, Regions, passes_a_gradient
 from .affine import coefficients_of, is_per_channel, parent
 
 _LONGEST = 24  # Nodes.
@@ -28,15 +28,6 @@ def _is_operand(value: Value) -> bool:
 def _starts_affine(region: Region) -> bool:
     first, *others = (node for node in region.nodes if region.x in node.inputs)
     return not others and parent(first.outputs[0]) is region.x
-
-
-def _passes_a_gradient(region: Region) -> bool:
-    """Otherwise the chain would send zeros back through all layers before it, which JAX leaves out."""
-    reached = {region.x}
-    for node in region.nodes:
-        if node.op != "stop_gradient" and not reached.isdisjoint(node.inputs):
-            reached.update(value for value in node.outputs if value.dtype in FLOAT_TYPES)
-    return region.y in reached
 
 
 @functools.lru_cache(maxsize=64)
@@ -65,7 +56,8 @@ class OwnActivations:
             return None
         for region in reversed(list(self._regions.ending_in(y))):
             fits = region.is_activation and len(region.operands) <= _MOST_OPERANDS
-            if fits and _passes_a_gradient(region) and not _starts_affine(region):
+            # Without a gradient, the chain would send zeros back through layers that JAX leaves out.
+            if fits and passes_a_gradient(region.x, y, region.nodes) and not _starts_affine(region):
                 try:
                     program = make_program(region.read(), len(region.operands), accumulator_type(y.dtype))
                 except Unreadable:

@@ -9,7 +9,7 @@ from jax import Array
 from ..._fusion import labels
 from ..._fusion.strategies import parts
 from ..._passes.norm import stack_rows
-from ..graphs.graph import Graph, Node, Origin, Users, Value, define
+from ..graphs.graph import Graph, Node, Origin, Users, Value, define, refuse
 from .chains import Match, Matcher
 from .model_norm import ModelGate
 from .nodes import ValueOperands, ValueOutcome, add_chain, read_chain
@@ -65,7 +65,7 @@ def _replace_sums(match: Match, y: Value) -> None:
     define(
         found.moments, "masked_moments", [match.x, found.mask.for_passes()], measure, found.mask.node.origin
     )
-    found.refuse_path("XLA applies the masked norm for nothing in the elementwise work after it")
+    refuse(found.path, "XLA applies the masked norm for nothing in the elementwise work after it")
 
 
 def _take_in_what_comes_before(node: Node, users: Users) -> None:

@@ -80,10 +80,10 @@ def _pays_as_it_loads(prologue: Prologue, conv: ConvPass, operands: Operands) ->
     # Otherwise the kernels fetch a pixel several times, and its prologue costs more than a pass of its own.
     geometry, channels = conv.geometry, operands.kernel.shape[-2:]
     is_flat = geometry.rank < 3 or geometry.kernel_size[0] == 1
-    only_rectifies = not prologue.norm and prologue.activation.is_rectifier
-    most, spared = (_MOST_RECTIFIED_CHANNELS, _SPARED_IMAGES) if only_rectifies else (_MOST_CHANNELS, 0)
-    if only_rectifies:  # In float32 it has twice the traffic to spare.
-        most *= operands.x.dtype.itemsize // 2
+    if prologue.norm or not prologue.activation.is_rectifier:
+        most, spared = _MOST_CHANNELS, 0
+    else:  # In float32 it has twice the traffic to spare.
+        most, spared = _MOST_RECTIFIED_CHANNELS * (operands.x.dtype.itemsize // 2), _SPARED_IMAGES
     fetches_once = is_flat and max(geometry.strides) == 1 and max(channels) <= most
     return fetches_once and outlook.favours_own_kernels(conv, operands.x, operands.kernel, spared)
 
