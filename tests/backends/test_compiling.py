@@ -70,6 +70,19 @@ def test_every_family_compiles_and_fits_the_gpus_shared_memory(name, version):
         assert static + dynamic <= gpu.shared_memory, kernel.name
 
 
+def test_a_wheels_builtins_are_loaded_with_it(tmp_path, monkeypatch):
+    folder, loaded = tmp_path / "nvidia/cu13/lib", []
+    libraries = [folder / "libnvrtc-builtins.so.13.0", folder / "libnvrtc.so.13"]
+    folder.mkdir(parents=True)
+    for library in libraries:
+        library.touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(nvrtc.ctypes, "CDLL", loaded.append)
+    monkeypatch.setattr(nvrtc, "Nvrtc", lambda library: None)
+    nvrtc.find.__wrapped__(13)
+    assert loaded == list(map(str, libraries))
+
+
 def test_the_sample_has_every_kernel():
     defined = re.findall(
         r"__global__ void\s+(?:__launch_bounds__\(.*\)\s+)?(\w+Kernel)\(",

@@ -81,6 +81,11 @@ def find(cuda: int) -> Nvrtc | None:
     name = f"libnvrtc.so.{cuda}"
     in_wheels = (Path(entry, _FOLDERS[cuda], name) for entry in sys.path)
     try:
-        return Nvrtc(ctypes.CDLL(next((str(path) for path in in_wheels if path.exists()), name)))
+        if not (library := next(filter(Path.exists, in_wheels), None)):
+            return Nvrtc(ctypes.CDLL(name))
+        # NVRTC 13.0 opens these by name, and does not look in its own folder.
+        for builtins in library.parent.glob("libnvrtc-builtins.so.*"):
+            ctypes.CDLL(str(builtins))
+        return Nvrtc(ctypes.CDLL(str(library)))
     except OSError:
         return None
