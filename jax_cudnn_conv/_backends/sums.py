@@ -1,8 +1,10 @@
-"""A 1x1 convolution from or onto one channel, as products and sums that XLA fuses into one kernel.
+"""A 1x1 convolution from or onto a channel or two, as products and sums that XLA fuses into one kernel.
 
-It is bound by memory, and tensor cores would need the single channel padded first.
+It is bound by memory, and tensor cores would need those channels padded first.
 """
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +15,13 @@ from .._passes.conv import ROLES
 from .._passes.problem import Problem
 from .protocol import Backend, Runner
 
+_MOST_TERMS = 2
+
+
+def is_thin_gradient(problem: Problem) -> bool:
+    """Whether it is a dgrad whose sums are short enough to write out, so that it is elementwise work."""
+    return problem.op == "dgrad" and problem.channels_out <= _MOST_TERMS
+
 
 class Sums(Backend):
     name, route = "xla_sums", "xla"
@@ -21,7 +30,8 @@ class Sums(Backend):
         if pass_.name not in ROLES or pass_.epilogue:
             return False
         is_product = pass_.geometry.is_pointwise and max(pass_.geometry.strides) == 1
-        return is_product and min(Problem.of(pass_, *operands).group_channels) == 1
+        problem = Problem.of(pass_, *operands)
+        return is_product and (min(problem.group_channels) == 1 or is_thin_gradient(problem))
 
     def configurations(self, pass_: Any, operands: Sequence[Any]) -> list[str]:
         return [""]
@@ -40,6 +50,10 @@ class Sums(Backend):
             a, b = (
                 v.reshape(shapes[role]).astype(accumulator_type(v.dtype)) for role, v in zip(sources, arrays)
             )
-            return [(a * b).sum("wyx".index(target)).reshape(result.shape).astype(result.dtype)]
+            if is_thin_gradient(problem):
+                total = functools.reduce(operator.add, (a[..., i] * b[..., i] for i in range(outs)))
+            else:
+                total = (a * b).sum("wyx".index(target))
+            return [total.reshape(result.shape).astype(result.dtype)]
 
         return run

@@ -52,7 +52,7 @@ class ConvCandidates(ConvRules):
         return cost.overhead(self.problem, plan)
 
     def stages(self) -> list[Stage]:
-        if self.forced == "cuda":
+        if self.forced == "cuda" or self.elementwise_gradient():
             return []
         if not self.exhaustive and any(not plan.form for plan in self.depthwise_kernels()):
             return [Stage(0, self._depthwise_heats)] if self._is_worth_banding() else []

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Iterator
 
+from .._backends.sums import is_thin_gradient
 from .._passes.problem import Problem
 from .._rewrites.channels import RepeatChannels
 from .._rewrites.space import AsFprop
@@ -103,7 +104,13 @@ class ConvRules(Candidates):
         plans = self.product_kernels() if self.problem.pass_.epilogue.scale else []
         return [plan for plan in plans if plan == Plan("cuda", configuration="direct")]
 
+    def elementwise_gradient(self) -> list[Plan]:
+        """XLA adds other gradients of the same image to this one for nothing, which no timing shows."""
+        applies = is_thin_gradient(self.problem) and self.is_worth_compiling and not self.forced
+        return self.configured(Plan("xla_sums")) if applies else []
+
     def by_rule(self) -> Iterator[Plan]:
+        yield from self.elementwise_gradient()
         yield from self.depthwise_kernels()
         yield from self._tiny_kernel()
         yield from self.modelled_plans(math.inf if self.forced == "cuda" else 1)

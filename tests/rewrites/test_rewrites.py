@@ -117,6 +117,10 @@ def test_a_product_with_one_channel_as_sums(x64, op, channels):
     assert_plans_match(make_problem(op, (3, 4), 1, channels=channels, dtype="float64"), [Plan("xla_sums")])
 
 
+def test_the_gradient_from_two_channels_as_sums(x64):
+    assert_plans_match(make_problem("dgrad", (3, 4), 1, channels=(5, 2), dtype="float64"), [Plan("xla_sums")])
+
+
 def test_pixel_blocks_take_an_epilogue_along(x64):
     epilogue = Epilogue(bias=True, residual=True, activation=Activation("elu", 1.0))
     problem = make_problem("fprop", dtype="float64", epilogue=epilogue, **SHAPES["ragged stem"])

@@ -68,6 +68,12 @@ def test_a_product_with_one_channel_is_tried_as_sums(machine, channels, summed):
     assert (machine.choose(FLOAT32, kernel=1, channels=channels).plan.backend == "xla_sums") == summed
 
 
+@pytest.mark.parametrize(("outs", "summed"), [(1, True), (2, True), (3, False)])
+def test_a_thin_heads_gradient_is_elementwise_without_a_timing(machine, outs, summed):
+    plan = machine.choose(FLOAT32, op="dgrad", kernel=1, channels=(128, outs)).plan
+    assert (plan.backend == "xla_sums", not machine.timed) == (summed, summed)
+
+
 def test_the_rules_avoid_a_form_without_tensor_cores(machine):
     machine.takes = lambda graph, engine: engine != "eng2" or "1 5" not in graph.splitlines()[-1]
     assert machine.choose(VOCODER, search="heuristic").plan.form == (PhasesToBatch(),)
