@@ -3,6 +3,7 @@
 
 #include "calls/call.h"
 #include "kernels/common/indexing.h"
+#include "kernels/common/weights.h"
 
 namespace jcc {
 
@@ -37,6 +38,17 @@ struct Convolution {
     y = ImageShape(batch, axes, rank, &WindowAxis::output, outs);
     for (int i = 3 - rank; i < 3; ++i) w.push_back(axes[i].kernel);
     w.insert(w.end(), {ins / groups, outs});
+  }
+
+  // For a kernel that can round float32 weights.
+  Weights TakeWeights(Call& call) const {
+    const bool is_float32 = call.Find("w").type == DType::kF32;
+    return {call.Take("w", is_float32 ? DType::kF32 : type, w), is_float32};
+  }
+
+  // For any other.
+  void RequireRoundedWeights(const Call& call) const {
+    if (call.Find("w").type != type) throw Unsupported("this kernel takes weights of its images' type");
   }
 
   bool HasBorder() const {

@@ -47,7 +47,7 @@ struct DepthwiseCall : Convolution {
     const Activation activation = call.GetActivation();
     const Shape& result = transposed ? x : y;
     args.a = call.Take(transposed ? "y" : "x", type, transposed ? y : x);
-    args.b = call.Take("w", type, w);
+    args.kernel = TakeWeights(call);
     args.scale = call.TakeIfGiven<float>("scale", DType::kF32, {ins});
     args.bias = call.TakeIfGiven<float>("bias", DType::kF32, {ins});
     args.residual = call.TakeIfGiven("residual", type, result);
@@ -67,7 +67,7 @@ struct DepthwiseCall : Convolution {
 
   Launches TakeFilter(int& parts) {
     args.a = call.Take("x", type, x);
-    args.b = call.Take("y", type, y);
+    args.dy = call.Take("y", type, y);
     args.workspace = static_cast<float*>(call.TakeWorkspace(parts, Product(w) * sizeof(float)));
     return {MergeWeights("w", parts)};
   }

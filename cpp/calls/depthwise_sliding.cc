@@ -53,7 +53,7 @@ Launches NormBackward(Call& call) {
   norm.correction = call.Take<float>("correction", DType::kF32, {kCorrectionRows, channels});
   norm.gate = call.TakeIfGiven<float>("gate", DType::kF32, {2, conv.batch, channels});
   norm.x = call.Take("x", conv.type, conv.x);
-  args.b = call.Take("w", conv.type, conv.w);
+  args.kernel = conv.TakeWeights(call);
   args.alpha = activation.alpha;
   args.out = call.Take("dx", conv.type, conv.x);
 

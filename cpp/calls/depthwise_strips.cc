@@ -46,6 +46,7 @@ Tiling TilingOf(const DepthwiseCall& conv) {
 template <bool kTransposed>
 Launches Data(Call& call) {
   DepthwiseCall conv(call);
+  conv.RequireRoundedWeights(call);
   const Argument activation = conv.TakeData(kTransposed);
   const WindowAxis& last = conv.axes[2];
   const GatherAxis depth = GatherOf(conv.axes[0], kTransposed), height = GatherOf(conv.axes[1], kTransposed),

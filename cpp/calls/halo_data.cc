@@ -148,8 +148,7 @@ Launches Convolve(Call& call) {
   HaloCall conv(call, read);
   const Shape& written = kTransposed ? conv.x : conv.y;
   const int channels = written.back();
-  HaloDataArgs args{call.Take(read, conv.type, kTransposed ? conv.y : conv.x),
-                    call.Take("w", conv.type, conv.w),
+  HaloDataArgs args{call.Take(read, conv.type, kTransposed ? conv.y : conv.x), conv.TakeWeights(call),
                     call.Take(kTransposed ? "x" : "y", conv.result_type, written)};
   const Argument prologue = conv.TakeWindowPrologue<kHasPrologue>(args.prologue);
   const bool measures = call.Has("moments");
@@ -171,7 +170,7 @@ Launches NormedFprop(Call& call) {
   constexpr int kMostVectors = 4;  // They are in static shared memory.
   HaloCall conv(call, "x");
   conv.keeps_pixels_whole = true;
-  HaloDataArgs args{call.Take("x", conv.type, conv.x), call.Take("w", conv.type, conv.w),
+  HaloDataArgs args{call.Take("x", conv.type, conv.x), conv.TakeWeights(call),
                     call.Take("y", conv.type, conv.y)};
   args.unnormed = call.TakeIfGiven("unnormed", conv.type, conv.y);
   const int vectors = call.Number("formula_vectors");
@@ -186,7 +185,7 @@ Launches NormedFprop(Call& call) {
 // Of a dgrad that goes on through what made its convolution's input.
 HaloDataArgs TakeBackward(HaloCall& conv) {
   Call& call = conv.call;
-  HaloDataArgs args{call.Take("y", conv.type, conv.y), call.Take("w", conv.type, conv.w),
+  HaloDataArgs args{call.Take("y", conv.type, conv.y), conv.TakeWeights(call),
                     call.Take("dx", conv.result_type, conv.x)};
   args.source = call.Take("x", conv.type, conv.x);
   if (!call.Has("vectors")) args.residual = call.TakeIfGiven("residual", conv.type, conv.x);

@@ -14,6 +14,7 @@ class DirectCall : public Convolution {
  public:
   explicit DirectCall(Call& call) : Convolution(call, "x"), call_(call) {
     RequireAmpere(call);
+    RequireRoundedWeights(call);
     CheckImage(call, "x", type);
     rows = CheckImage(call, "y", type);
     const WindowAxis &depth = axes[0], &height = axes[1], &width = axes[2];

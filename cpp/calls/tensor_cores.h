@@ -32,6 +32,7 @@ inline int CheckImage(const Call& call, const std::string& name, DType type) {
 struct HopperConvolution : Convolution {
   HopperConvolution(const Call& call, const std::string& read) : Convolution(call, read) {
     RequireHopper(call);
+    RequireRoundedWeights(call);
     CheckImage(call, "x", type);
     CheckImage(call, "y", type);
   }

@@ -30,7 +30,7 @@ from .matching.dense_layers import join_dense_layers
 from .matching.early_activations import join_early_activations
 from .matching.fixed_norms import fold_norms_together
 from .matching.hidden_layers import join_hidden_layers
-from .matching.kernel_casts import cast_kernels_together
+from .matching.kernel_casts import cast_kernels_together, leave_casts_to_layers
 from .matching.learned_activations import join_learned_activations
 from .matching.leftovers import label_leftovers
 from .matching.links import add_links
@@ -72,6 +72,7 @@ _STEPS = (
     join_early_activations,
     join_learned_activations,
     hand_on_skips,
+    leave_casts_to_layers,
     join_normed_convs,
     join_hidden_layers,
     join_statistics,

@@ -146,7 +146,7 @@ class Chain:
 
 
 class Operands(NamedTuple):
-    """Images are channels last, and have the kernel's type."""
+    """Images are channels last, and have one type. So has the kernel, unless the passes round it."""
 
     inputs: Sequence[Array]  # Several stand for their concatenation along the channels.
     kernel: Array | None = None

@@ -72,7 +72,7 @@ def has_kernel(joined: Pass, conv: ConvPass, operands: Operands) -> bool:
     assert kernel is not None
     # After a Gram layer, the operands' input is that layer's.
     samples, channels = operands.x.shape[0], kernel.shape[-2] * geometry.groups
-    x = jax.ShapeDtypeStruct((samples, *geometry.input_size, channels), kernel.dtype)
+    x = jax.ShapeDtypeStruct((samples, *geometry.input_size, channels), operands.x.dtype)
     y = conv.results(x, kernel)[0]
     count = getattr(joined, "prologue_activation", IDENTITY).operand_count
     rows = {"vectors": NORM_ROWS + count, "prologue_vectors": NORM_ROWS + count, "correction": 2, "gate": 2}

@@ -1,4 +1,7 @@
-"""The three passes of a convolution. Data is (N, *spatial, C) and kernels are (*K, C_in / groups, C_out)."""
+"""The three passes of a convolution. Data is (N, *spatial, C) and kernels are (*K, C_in / groups, C_out).
+
+Beside data of a half type a kernel may be float32. The pass then rounds it first.
+"""
 
 import dataclasses
 import functools
@@ -204,7 +207,8 @@ class ConvPass(Pass):
     def operand_gradient(self, run: RunPass, index: int, other: Array, cotangent: Array) -> Array:
         """The gradient of the first or the second operand, from the other one and the result's gradient."""
         roles = ROLES[self.op]
-        known = {roles[1 - index]: other, roles[2]: cotangent.astype(other.dtype)}
+        narrower = min(other.dtype, cotangent.dtype, key=lambda dtype: dtype.itemsize)
+        known = {roles[1 - index]: other, roles[2]: cotangent.astype(narrower)}
         op = _PASS_THAT_GIVES[roles[index]]
         return run(self.bare(op), *(known[role] for role in ROLES[op][:2]))[0]
 
@@ -214,8 +218,11 @@ class ConvPass(Pass):
             return self.operand_gradient(run, 0, kernel, cotangent)
         return run(self.adding_dgrad, cotangent, kernel, of_skip)[0]
 
-    def operand_gradients(self, run: RunPass, a: Array, b: Array, cotangent: Array) -> tuple[Array, Array]:
-        return self.operand_gradient(run, 0, b, cotangent), self.operand_gradient(run, 1, a, cotangent)
+    def operand_gradients(
+        self, run: RunPass, x: Array, kernel: Array, cotangent: Array, of_skip: Array | None = None
+    ) -> tuple[Array, Array]:
+        dx = self.input_gradient(run, kernel, cotangent, of_skip)
+        return dx, self.operand_gradient(run, 1, x, cotangent).astype(kernel.dtype)
 
     def tangents(
         self, run: RunPass, results: Sequence[Array], primals: Sequence[Array], tangents: Sequence[Any]
@@ -295,7 +302,7 @@ class ConvPass(Pass):
 
     def _twin(self, operands: Sequence[Array], on_cpu: bool) -> list[Array]:
         a, b, *others = operands
-        result = self.results(a, b)[0]
+        result, b = self.results(a, b)[0], b.astype(a.dtype)
         if on_cpu or self.wide:  # A CPU would accumulate half types in half precision.
             a, b = (v.astype(accumulator_type(v.dtype)) for v in (a, b))
         if 0 in (*a.shape, *b.shape, *result.shape):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from .._backends import hardware
+from .._backends import cuda, hardware
 from .._backends.protocol import Runner
 from .._backends.table import BACKENDS
 from .._base.errors import UnsupportedError, warn_once
@@ -80,8 +80,11 @@ def why_no_plan(pass_: Pass, operands: Sequence[Any]) -> str | None:
 
 
 def problem_of(pass_: Pass, operands: Sequence[Any]) -> SizedPass:
-    """With the operands as kernels take them."""
-    types = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands]
+    """With the operands as kernels take them. A convolution's kernel has the type that it is rounded to."""
+    types = [
+        jax.ShapeDtypeStruct(operand.shape, (operands[0] if name == "w" else operand).dtype)
+        for name, operand in pass_.named(operands).items()
+    ]
     if type(pass_).for_kernels is not Pass.for_kernels:  # Even tracing nothing takes a millisecond.
         types = jax.eval_shape(pass_.for_kernels, *types)
     return sized(pass_, types)
@@ -105,6 +108,21 @@ def _run_arranged(pass_: Pass, run: Runner, *operands: Array) -> list[Array]:
     return [out.reshape(result.shape) for out, result in zip(outs, pass_.results(*operands))]
 
 
+def _run_rounded(pass_: Pass, run: Runner, *operands: Array) -> list[Array]:
+    named = pass_.named(operands)
+    return run(*(named | {"w": named["w"].astype(operands[0].dtype)}).values())
+
+
+def _needs_rounded_kernel(plan: Plan, problem: SizedPass, operands: Sequence[Any]) -> bool:
+    """Only some of our kernels round a float32 one themselves. A rewrite's copy does so for nothing."""
+    if problem.pass_.named(operands).get("w", operands[0]).dtype == problem.dtype:
+        return False
+    if plan.backend != "cuda" or plan.form:
+        return True
+    inner, types = plan.inner(problem)
+    return plan.configuration not in cuda.offers(inner, operands[: len(types)])
+
+
 def decide(pass_: Pass, platform: str, *operands: Any) -> Decision:
     if reason := why_not_native(pass_.options, platform):
         return Decision(pass_.cpu_twin if platform == "cpu" else pass_.twin, reason)
@@ -119,5 +137,7 @@ def decide(pass_: Pass, platform: str, *operands: Any) -> Decision:
             pass_.apart, lambda part, *arrays: decide(part, platform, *arrays).run(*arrays)
         )
         return Decision(apart, reason)
-    run = functools.partial(_run_arranged, pass_, plan.runner(problem))
+    run: Runner = functools.partial(_run_arranged, pass_, plan.runner(problem))
+    if _needs_rounded_kernel(plan, problem, operands):
+        run = functools.partial(_run_rounded, pass_, run)
     return Decision(run, reason, BACKENDS[plan.backend].route, str(plan), plan.workspace)

@@ -43,6 +43,12 @@ def has_kernel(pass_: Pass, *operands: Any) -> bool:
     return bool(cuda.offers(problem.pass_, problem.operands))
 
 
+def rounds_as_it_loads(conv: ConvPass, x: Any, kernel: Any) -> bool:
+    """Whether a kernel of ours takes this fprop of a half type with its weights in float32."""
+    is_planned = _has_own_kernels(conv.options) and not dispatch.why_no_plan(conv, [x, kernel])
+    return is_planned and bool(cuda.offers(conv, [x, kernel]))
+
+
 def outgrows_cache(options: Options, image: Any) -> bool:
     """Whether an image goes through memory between two passes, so that joining them saves traffic."""
     if options.implementation or not is_native(options):

@@ -68,6 +68,7 @@ def test_what_is_prepared_together(at_any_size):
 
 def test_the_results_stay_the_same(at_any_size, together_on_twins, apart, monkeypatch):
     layouts = iter(["as stored", "transposed", "transposed", None, "as stored"])
+    monkeypatch.setattr(kernel_casts, "_rounds_its_kernel", lambda layer: False)
     monkeypatch.setattr(parameters.KernelUse, "layout", lambda use: next(layouts))
     with jcc.options(search="heuristic"):
         result = jax.jit(jcc.fuse(network))(X, LAYERS)

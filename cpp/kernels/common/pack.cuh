@@ -43,6 +43,20 @@ struct alignas(Min(sizeof(T) * V, 16)) Pack {
     return pack;
   }
 
+  template <typename Other>
+  static __device__ Pack Round(const Pack<Other, V>& other) {
+    if constexpr (kIsSame<Other, T>) {
+      return other;
+    } else {
+      return Round(other.words);
+    }
+  }
+
+  template <typename Stored>
+  static __device__ Pack LoadRounded(const Stored* source) {
+    return Round(Pack<Stored, V>::Load(source));
+  }
+
   __device__ void Store(T* target) const { *reinterpret_cast<Pack*>(target) = *this; }
 
   template <typename Change>

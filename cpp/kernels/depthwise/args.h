@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/common/indexing.h"
+#include "kernels/common/weights.h"
 
 namespace jcc {
 
@@ -11,8 +12,9 @@ struct DepthwiseArgs {
   int batch, channels;
   WindowAxis axes[3];
 
-  const void* a;  // fprop: x, dgrad: dy, wgrad: x.
-  const void* b;  // The kernel, (*K, channels); wgrad: dy.
+  const void* a;   // fprop: x, dgrad: dy, wgrad: x.
+  const void* dy;  // Only for wgrad.
+  Weights kernel;  // (*K, channels). Only sliding windows round it.
   void* out;
 
   PrologueArgs prologue;  // Of x, for the whole batch. Only sliding windows take one.

@@ -159,11 +159,17 @@ __device__ Cursor<T, W::kOutputs> OutputsOf(const Slide& p, T* data, const Band&
 template <typename T, int kWeights>
 __device__ __forceinline__ void LoadWeights(const DepthwiseArgs& args, int channel, bool flipped,
                                             float (&weights)[kWeights][kPair]) {
+  Pack<T, kPair> pairs[kWeights];
+  args.kernel.Visit<T>([&](const auto* kernel) {
+#pragma unroll
+    for (int tap = 0; tap < kWeights; ++tap) {
+      const int index = (flipped ? kWeights - 1 - tap : tap) * args.channels + channel;
+      pairs[tap] = Pack<T, kPair>::LoadRounded(kernel + index);
+    }
+  });
 #pragma unroll
   for (int tap = 0; tap < kWeights; ++tap) {
-    const int index = (flipped ? kWeights - 1 - tap : tap) * args.channels + channel;
-    const auto pair = Pack<T, kPair>::Load(static_cast<const T*>(args.b) + index);
-    weights[tap][0] = pair[0], weights[tap][1] = pair[1];
+    weights[tap][0] = pairs[tap][0], weights[tap][1] = pairs[tap][1];
     // Or the compiler converts them anew for each row.
     asm("" : "+f"(weights[tap][0]), "+f"(weights[tap][1]));
   }

@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(kBlockThreads, W::kResidentBlocks)
        index += gridDim.y * blockDim.y) {
     const Band band = BandAt<W>(p, index);
     auto x = InputsOf<W>(p, static_cast<const T*>(p.args.a), band, channel);
-    auto dy = OutputsOf<W>(p, static_cast<const T*>(p.args.b), band, channel);
+    auto dy = OutputsOf<W>(p, static_cast<const T*>(p.args.dy), band, channel);
     float open[W::kOpenRows][W::kOutputs][kPair] = {};
     LoadedRows<T, W::kIn, W::kInputs> next_x(x);
     LoadedRows<T, 1, W::kOutputs> next_dy(dy);

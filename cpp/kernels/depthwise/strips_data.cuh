@@ -55,7 +55,7 @@ __device__ __forceinline__ void AddTaps(const StripsDataParams& p, const Strip& 
 #pragma unroll 1
       for (int j = 0; j < heights.count; ++j) {
         run.Load(row);
-        const T* weights = Step(static_cast<const T*>(p.args.b) + column, tap, pixel_bytes);
+        const T* weights = Step(static_cast<const T*>(p.args.kernel.data) + column, tap, pixel_bytes);
         Pack<T, V> w[K];
 #pragma unroll
         for (int k = 0; k < K; ++k) w[k] = Pack<T, V>::Load(Step(weights, k, tap_bytes));

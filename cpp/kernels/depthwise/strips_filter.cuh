@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
 
   const int pixel_bytes = channels * sizeof(T);
   const Image<const T> x{static_cast<const T*>(args.a), depth.input, height.input, width.input, pixel_bytes};
-  const Image<const T> dy{static_cast<const T*>(args.b), depth.output, height.output, width.output,
+  const Image<const T> dy{static_cast<const T*>(args.dy), depth.output, height.output, width.output,
                           pixel_bytes};
   const int64_t x_row_bytes = int64_t{height.stride} * x.width * pixel_bytes;
   const int64_t dy_row_bytes = int64_t{dy.width} * pixel_bytes;

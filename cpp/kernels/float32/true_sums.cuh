@@ -50,7 +50,7 @@ __device__ __forceinline__ void SquareInTf32(const PatchSchedule& s, const HaloD
         if (term < s.ChannelsRead() && channels[half] < slice.count) {
           weights[half] = weights[half].Map([&](float, int k) {
             return static_cast<const float*>(
-                args.kernel)[s.WeightAt(tap, slice.group, term + k, slice.first + channels[half])];
+                args.kernel.data)[s.WeightAt(tap, slice.group, term + k, slice.first + channels[half])];
           });
         }
       }

@@ -2,6 +2,7 @@
 // again for each tap, so with few channels it waits for the L2 cache.
 #pragma once
 
+#include "kernels/common/weights.h"
 #include "kernels/halo/schedules.h"
 
 namespace jcc {
@@ -25,7 +26,7 @@ struct PreparedWeights {
 // fprop or dgrad. Only the first three arrays are required.
 struct HaloDataArgs {
   const void* in;
-  const void* kernel;
+  Weights kernel;
   void* out;
   PrologueArgs prologue;  // fprop applies it to `in`, and dgrad goes back through it.
   const void* source;     // For dgrad, what the prologue was applied to.
@@ -42,7 +43,7 @@ struct HaloDataArgs {
 struct PrepareWeightsParams {
   static constexpr int kThreads = 1024, kWarps = kThreads / 32;
 
-  const void* kernel;
+  Weights kernel;
   float* largest;  // For float32 in several shares: (channels / 16, shares, 16).
   PreparedWeights prepared;
   PatchSchedule schedule;

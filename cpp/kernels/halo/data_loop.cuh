@@ -17,7 +17,9 @@ class HalfDataLoop {
   __device__ __forceinline__ HalfDataLoop(const DataParams& p, const Slice& slice, const PatchRange& range,
                                           int group)
       : p_(p), group_(group), windows_(p, slice, range, group) {
-    LoadWeights<S, kStacked>(p.schedule, slice, p.args.kernel, AlignedSharedMemory());
+    p.args.kernel.Visit<T>([&](const auto* kernel) {
+      LoadWeights<S, kStacked>(p.schedule, slice, kernel, AlignedSharedMemory());
+    });
   }
 
   // Also waits for whatever the epilogue has put into shared memory.

@@ -145,9 +145,11 @@ template <typename T, typename Use>
 __device__ __forceinline__ void ForEachPiece(const PrepareWeightsParams& p, Use use) {
   constexpr int kWarps = PrepareWeightsParams::kWarps;
   const PatchSchedule& s = p.schedule;
+  p.kernel.Visit<T>([&](const auto* kernel) {
 #pragma unroll 2
-  for (int side = blockIdx.z * kWarps + threadIdx.x / 32; side < s.Sides(); side += gridDim.z * kWarps)
-    use(side, LoadSquare(s, static_cast<const T*>(p.kernel), side));
+    for (int side = blockIdx.z * kWarps + threadIdx.x / 32; side < s.Sides(); side += gridDim.z * kWarps)
+      use(side, LoadSquare(s, kernel, side));
+  });
 }
 
 __device__ inline int BlockOfChannels() { return blockIdx.y * gridDim.x + blockIdx.x; }

@@ -34,11 +34,12 @@ __device__ void StoreTransposed(const void* row, const uint32_t (&words)[kCount]
 // Writes each product's right side with a row for each column. A warp moves 16 terms of a span at a time, in
 // two pieces for each thread. In global memory a piece is adjacent terms for dgrad, but adjacent channels for
 // fprop.
-template <typename S, int kStacked>
-__device__ void LoadWeights(const DataSchedule& s, const Slice& slice, const void* kernel, uint8_t* weights) {
+template <typename S, int kStacked, typename Stored>
+__device__ void LoadWeights(const DataSchedule& s, const Slice& slice, const Stored* kernel,
+                            uint8_t* weights) {
   using T = typename S::Types::Operand;
-  using Piece = Pack<T, S::kLength>;
-  constexpr int kInFlight = 6, kPiecesPerColumn = kTermsPerProduct / S::kLength;
+  using Piece = Pack<Stored, S::kLength>;
+  constexpr int kInFlight = 6 * sizeof(T) / sizeof(Stored), kPiecesPerColumn = kTermsPerProduct / S::kLength;
   const int lane = threadIdx.x % 32;
   const int count = s.product_count * kStacked * S::kSpans, warp = Warpgroup() * 4 + WarpInGroup();
   // A warp keeps to one span, so each thread to its place in a product.
@@ -68,7 +69,7 @@ __device__ void LoadWeights(const DataSchedule& s, const Slice& slice, const voi
         const int64_t offset = s.WeightAt(s.TapOf(product, layer), slice.group, read, written);
         const bool is_real =
             first + u * S::kWarps < count && read < s.ChannelsRead() && channels[half] < slice.count;
-        pieces[u][half] = Piece::LoadOrZero(is_real, static_cast<const T*>(kernel) + offset);
+        pieces[u][half] = Piece::LoadOrZero(is_real, kernel + offset);
       }
     }
 #pragma unroll
@@ -77,10 +78,11 @@ __device__ void LoadWeights(const DataSchedule& s, const Slice& slice, const voi
       uint8_t* side = weights + (first + u * S::kWarps) / S::kSpans * S::kWidth * kColumnBytes;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
+        const auto rounded = Pack<T, S::kLength>::Round(pieces[u][half]);
         if (s.transposed) {
-          pieces[u][half].Store(reinterpret_cast<T*>(side + places[half]));
+          rounded.Store(reinterpret_cast<T*>(side + places[half]));
         } else {
-          StoreTransposed(side + places[half], pieces[u][half].words);
+          StoreTransposed(side + places[half], rounded.words);
         }
       }
     }

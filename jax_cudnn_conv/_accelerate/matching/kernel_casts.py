@@ -1,9 +1,14 @@
-"""Casts the kernels of all layers together, since each would otherwise take a launch."""
+"""Keeps the casts of float32 kernels from taking a launch each.
+
+Our kernels for windows round their weights as they load them. cuDNN and TMA cannot, so the other layers'
+kernels are cast together.
+"""
 
 import collections
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
+import jax
 import numpy as np
 
 from ..._base.options import current_options
@@ -19,22 +24,35 @@ from .forward_only import layer_of
 _MOST_WEIGHTS, _MOST_WEIGHTS_TOGETHER = 2**22, 2**26
 
 
-def _use_in(layer: Layer) -> KernelUse:
+def _loaded(layer: Layer) -> Any:
+    """The type of the convolution's input. After a Gram layer, the operands' input is that layer's."""
+    conv, x, kernel = layer.chain.conv, layer.operands.x, layer.operands.kernel
+    assert conv and kernel is not None
+    channels = kernel.shape[-2] * conv.geometry.groups
+    return jax.ShapeDtypeStruct((x.shape[0], *conv.geometry.input_size, channels), x.dtype)
+
+
+def _is_plain_fprop(layer: Layer) -> bool:
+    """Whether its passes take the kernel as it is, and no part of it or other form."""
+    chain, operands = layer
+    return (
+        bool(chain.conv and chain.conv.op == "fprop" and len(operands.inputs) == 1) and not chain.upsampling
+    )
+
+
+def _is_for_own_kernels(layer: Layer) -> bool:
     (chain, operands), conv = layer, layer.chain.conv
     assert conv and operands.kernel is not None
-    if conv.op != "fprop" or chain.upsampling or len(operands.inputs) > 1:
-        return KernelUse(False)
     loads_itself = isinstance(chain.prologue, Prologue) and not chain.prologue.is_stored
-    is_product = conv.geometry.is_pointwise and max(conv.geometry.strides) == 1
     is_depthwise = operands.kernel.shape[-2:] == (1, conv.geometry.groups)
-    # After a Gram layer, the operands' input is that layer's.
-    has_own_input = not chain.prologue or isinstance(chain.prologue, Prologue)
-    as_stored = (
-        loads_itself
-        or is_product
-        or is_depthwise
-        or (has_own_input and outlook.favours_own_kernels(conv, operands.x, operands.kernel))
-    )
+    return loads_itself or is_depthwise or outlook.favours_own_kernels(conv, _loaded(layer), operands.kernel)
+
+
+def _use_in(layer: Layer) -> KernelUse:
+    if not (layer.chain.conv and _is_plain_fprop(layer)):
+        return KernelUse(False)
+    geometry = layer.chain.conv.geometry
+    as_stored = (geometry.is_pointwise and max(geometry.strides) == 1) or _is_for_own_kernels(layer)
     if not layer.is_one_pass:
         return KernelUse(as_stored)
     pass_, types = layer.as_types()
@@ -47,7 +65,24 @@ def _is_cast_parameter(kernel: Value) -> bool:
         return False
     is_plain_cast = kernel.node.params.get("sharding") is None
     is_narrowed = kernel.operand.dtype == np.float32 and is_half(kernel.dtype)
-    return is_plain_cast and is_narrowed and 0 < kernel.size <= _MOST_WEIGHTS
+    return is_plain_cast and is_narrowed and kernel.size > 0
+
+
+def _rounds_its_kernel(layer: Layer) -> bool:
+    conv, kernel = layer.chain.conv, cast(Value, layer.operands.kernel)
+    # A 1x1 layer may run as a product, or as a Gram layer that computes with its kernel.
+    if not (conv and conv.geometry.taps > 1 and _is_plain_fprop(layer) and _is_cast_parameter(kernel)):
+        return False
+    if kernel.operand.aval.sharding.mesh.size > 1:  # Devices would gather twice the bytes.
+        return False
+    return _is_for_own_kernels(layer) and outlook.rounds_as_it_loads(conv, _loaded(layer), kernel.operand)
+
+
+def leave_casts_to_layers(graph: Graph) -> None:
+    for node in graph.nodes():
+        if (layer := layer_of(node)) and _rounds_its_kernel(layer):
+            kernel: Any = layer.operands.kernel
+            node.inputs = [kernel.operand if value is kernel else value for value in node.inputs]
 
 
 def _cast_kernels(graph: Graph) -> Iterator[tuple[Value, KernelUse]]:
@@ -64,11 +99,11 @@ def cast_kernels_together(graph: Graph) -> None:
     uses = dict(_cast_kernels(graph)) if joins_launches(current_options()) else {}
     by_type, total = collections.defaultdict(list), 0
     for kernel in sorted((kernel for kernel in uses if any(uses[kernel])), key=lambda kernel: kernel.size):
-        if (total := total + kernel.size) <= _MOST_WEIGHTS_TOGETHER:
+        if kernel.size <= _MOST_WEIGHTS and (total := total + kernel.size) <= _MOST_WEIGHTS_TOGETHER:
             by_type[kernel.dtype].append(kernel)
     for dtype, kernels in by_type.items():
         if len(kernels) >= LEAST_LAYERS:
-            cast = Kernels(
+            casts = Kernels(
                 current_options(), len(kernels), np.dtype(dtype), tuple(uses[kernel] for kernel in kernels)
             )
-            Node("prepare", [kernel.operand for kernel in kernels], kernels, cast, Origin())
+            Node("prepare", [kernel.operand for kernel in kernels], kernels, casts, Origin())

@@ -216,8 +216,7 @@ class _Passes:
         if not conv:
             return gradients
         assert kernel is not None
-        dx = conv.input_gradient(run_pass, kernel, g, dskip)
-        dkernel = conv.operand_gradient(run_pass, 1, operands.x, g)
+        dx, dkernel = conv.operand_gradients(run_pass, operands.x, kernel, g, dskip)
         return gradients._replace(inputs=[dx], kernel=dkernel, residual=g if conv.epilogue.residual else None)
 
 

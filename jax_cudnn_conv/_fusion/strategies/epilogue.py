@@ -70,7 +70,7 @@ class _Passes:
         if dbias is not None and not epilogue.wide_bias:
             dbias = dbias.astype(dy.dtype)
         dx = conv.input_gradient(run_pass, kernel, g, dskip)
-        return [dx, dkernel, dbias, g if epilogue.residual else None]
+        return [dx, dkernel.astype(kernel.dtype), dbias, g if epilogue.residual else None]
 
 
 def run(chain: Chain, operands: Operands, run_chain: RunChain) -> Outcome:

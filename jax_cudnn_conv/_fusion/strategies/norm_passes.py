@@ -204,19 +204,18 @@ class _Passes:
         if not (chain.conv and kept.loaded and kept.kernel is not None):
             return gradients._replace(inputs=run_pass(apply, *shared, dskip))
         (dz,) = run_pass(apply, *shared)
-        dx = chain.conv.input_gradient(run_pass, kept.kernel, dz, dskip)
-        dkernel = chain.conv.operand_gradient(run_pass, 1, kept.loaded.x, dz)
+        dx, dkernel = chain.conv.operand_gradients(run_pass, kept.loaded.x, kept.kernel, dz, dskip)
         return gradients._replace(inputs=[dx], kernel=dkernel)
 
     def _through_depthwise(
         self, kept: _Kept, activation: Activation, of_norm: Any, dprologue_moments: Array
     ) -> dict[str, Any]:
         conv, loaded, prologue = self.chain.conv, kept.loaded, self.chain.prologue or Prologue(None, IDENTITY)
-        assert conv and loaded
+        assert conv and loaded and kept.kernel is not None
         joined = _joined(self.chain, activation)
         dx, dkernel, *sums = run_pass(joined, *of_norm, loaded.x, kept.kernel, loaded.rows)
         return layer_before.backward(prologue, conv, loaded, [dx, *sums], dprologue_moments) | {
-            "kernel": dkernel
+            "kernel": dkernel.astype(kept.kernel.dtype)
         }
 
 

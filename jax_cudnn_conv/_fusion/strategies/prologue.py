@@ -173,7 +173,7 @@ class _Passes:
         prologue, epilogue = self.prologue, self.conv.epilogue
         g = through_activation(epilogue.activation, y, dy)
         dkernel, *dbias = self._kernel_gradient(loaded, kernel, g)
-        gradients = Operands([], dkernel, residual=g if epilogue.residual else None)
+        gradients = Operands([], dkernel.astype(kernel.dtype), residual=g if epilogue.residual else None)
         if dbias:
             gradients = gradients._replace(bias=dbias[0] if epilogue.wide_bias else dbias[0].astype(g.dtype))
 

@@ -13,6 +13,7 @@ from support.passes.convolutions import (
     in_float32,
     mending_example,
     on_tensor_cores,
+    with_float32_weights,
 )
 from support.passes.depthwise import depthwise_examples, depthwise_with_prologue
 from support.passes.forward_only import forward_passes
@@ -23,6 +24,11 @@ from support.planning import make_problem
 
 
 def examples():
+    found = list(_in_one_type())
+    return [*found, *with_float32_weights(found)]
+
+
+def _in_one_type():
     """Shapes, types and activations take turns, so that each meets several of the others."""
     shapes = [(3, 9, 7, 16), (2, 33, 3), (5, 4, 5, 6, 36), (2, 19, 23, 264), (70, 7, 7, 20)]
     dtypes = [jnp.bfloat16, np.float32, np.float16, np.float64]

@@ -114,6 +114,20 @@ def in_float32():
     yield from depthwise_with_prologue((2, 17, 12, 16), np.float32, 5, 2, Activation("relu"), True)
 
 
+def with_float32_weights(examples):
+    """Every third of those with a half type and a window."""
+    found = [
+        (pass_, types, named["w"])
+        for pass_, types in examples
+        if "w" in (named := pass_.named(types)) and pass_.name != "mend"
+    ]
+    windows = [
+        (pass_, types, w) for pass_, types, w in found if w.dtype.itemsize == 2 and max(w.shape[:-2]) > 1
+    ]
+    for pass_, types, w in windows[::3]:
+        yield Example(pass_, list((pass_.named(types) | {"w": w.update(dtype=np.float32)}).values()))
+
+
 def with_borders(example, kinds):
     """`kinds` numbers each axis's border as `Border.kinds` does, or is None for zeros."""
     conv = example.pass_
