@@ -79,7 +79,9 @@ Launches Max(Call& call) {
   pool.TakeWinners(call, kShared ? kMostSharedTaps : kMostMaxPoolTaps);
   const Argument rule = Apply(kShared ? "Ties" : "Contest", {pool.type, pool.tiling.width});
   if (!call.Has("vectors")) {
-    return {pool.Gather(Instance("pool/max.cuh", "MaxPoolKernel", {pool.type, pool.tiling.width, rule}))};
+    args.bias = call.TakeIfGiven("bias", AccumulatorType(pool.type), {args.channels});
+    return {pool.Gather(
+        Instance("pool/max.cuh", "MaxPoolKernel", {pool.type, pool.tiling.width, rule, call.Has("bias")}))};
   }
   const Activation activation = call.GetActivation();
   args.per_sample = call.Flag("per_sample");

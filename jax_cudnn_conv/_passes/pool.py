@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from .activations import IDENTITY, Activation
-from .base import Axes, Result, RunPass, accumulator_type, is_zero, present
+from .base import Axes, Result, RunPass, accumulator_type, is_zero, present, spread
 from .geometry import Geometry, Shape
 from .norm import Apply, NormPass, PerChannelPass, activated
 from .shards import Shard, inputs_with_halos, outputs_with_halos
@@ -39,16 +39,18 @@ class MaxPool(NormPass):
     """Each window's largest value, and the tap that holds it: the first of equal ones, or the first NaN.
 
     Padding counts as minus infinity. With `normalises`, the pool reads the result of a norm's `Apply`,
-    rounded to x's type but never stored.
+    rounded to x's type but never stored. Without that, it may add a bias to each largest value.
     """
 
     name = "max_pool"
     geometry: Geometry
     normalises: bool = False
     activation: Activation = IDENTITY
+    biased: bool = False
 
     def operands(self) -> dict[str, Axes]:
-        return present(x=Axes.IMAGE, vectors=self.vector_axes if self.normalises else None)
+        vectors = self.vector_axes if self.normalises else None
+        return present(x=Axes.IMAGE, vectors=vectors, bias=Axes.SHARED if self.biased else None)
 
     def results(self, *operands: Any) -> list[Result]:
         x, size = operands[0], self.geometry.output_size
@@ -61,7 +63,11 @@ class MaxPool(NormPass):
         x = operands[0]
         if self.normalises:
             x = activated(self.activation, *operands).astype(x.dtype)
-        return self._contest(list(_taps(self.geometry, x, -np.inf)))
+        y, winners = self._contest(list(_taps(self.geometry, x, -np.inf)))
+        if self.biased:
+            wide = accumulator_type(x.dtype)
+            y = (y.astype(wide) + spread(operands[1].astype(wide), y)).astype(x.dtype)
+        return [y, winners]
 
     def _contest(self, taps: Sequence[Array]) -> list[Array]:
         y, *later = taps

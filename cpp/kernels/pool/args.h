@@ -21,6 +21,8 @@ struct PoolArgs {
   bool per_sample;
   double alpha;
 
+  const void* bias;  // Added to each largest value, where no norm comes before.
+
   // Of sum pooling.
   double scale;
   bool divides_by_count;

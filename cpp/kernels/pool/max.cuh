@@ -9,7 +9,7 @@
 namespace jcc {
 
 // Pools what `prepare` makes of each pack of x. `Rule` is a `Contest`, or `Ties`.
-template <typename T, int V, typename Rule, typename Prepare>
+template <typename T, int V, typename Rule, bool kBiased = false, typename Prepare>
 __device__ __forceinline__ void PoolBox(const Gather<false>& p, const Box& box, int64_t target,
                                         Prepare prepare) {
   Rule contest;
@@ -18,15 +18,21 @@ __device__ __forceinline__ void PoolBox(const Gather<false>& p, const Box& box, 
       [&](const Pack<T, V>& loaded, int d, int h, int w) {
         contest.Enter(prepare(loaded), p.Tap({d, h, w}, box.at));
       });
-  contest.Best().Store(static_cast<T*>(p.args.out) + target);
+  Pack<T, V> best = contest.Best();
+  if constexpr (kBiased) {
+    using A = Accumulator<T>;
+    const auto bias = Pack<A, V>::Load(static_cast<const A*>(p.args.bias) + FirstColumn<V>());
+    best = best.Map([&](A y, int v) { return y + bias[v]; });
+  }
+  best.Store(static_cast<T*>(p.args.out) + target);
   *reinterpret_cast<Winners<V>*>(p.args.winners + target) = contest.Taps();
 }
 
-template <typename T, int V, typename Rule>
+template <typename T, int V, typename Rule, bool kBiased>
 __global__ void __launch_bounds__(kBlockThreads, kPoolResidentBlocks + 1)
     MaxPoolKernel(const __grid_constant__ Gather<false> p) {
   p.ForEachBox<V>([&](const Box& box, int64_t target) {
-    PoolBox<T, V, Rule>(p, box, target, [](const Pack<T, V>& x) { return x; });
+    PoolBox<T, V, Rule, kBiased>(p, box, target, [](const Pack<T, V>& x) { return x; });
   });
 }
 

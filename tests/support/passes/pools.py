@@ -26,6 +26,7 @@ def pool_examples(shape, dtype, per_sample, activation):
     pooled = (shape[0], *geometry.output_size, shape[-1])
     arrays = norm_arrays(shape, dtype, per_sample, 1) | {"dy": (pooled, dtype), "winners": (pooled, "uint8")}
     yield example_of(MaxPool, arrays, geometry=geometry)
+    yield example_of(MaxPool, arrays | {"bias": (shape[-1:], dtype)}, geometry=geometry, biased=True)
     if activation.name in ("relu", "relu6"):  # The others round differently, and so break ties differently.
         fields = {"normalises": True, "per_sample": per_sample, "activation": activation}
         yield example_of(MaxPool, arrays, geometry=geometry, **fields)
