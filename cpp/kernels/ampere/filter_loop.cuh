@@ -73,18 +73,26 @@ class WarpSquares {
   }
 };
 
+// After a division the compiler no longer sees that these are the same in all threads, and may spill them.
+__device__ inline Job InUniformRegisters(Job job) {
+  job.first_in = __shfl_sync(~0u, job.first_in, 0);
+  job.first_out = __shfl_sync(~0u, job.first_out, 0);
+  job.group = __shfl_sync(~0u, job.group, 0);
+  return job;
+}
+
 template <typename Supply, int kRows, int kColumns>
 __global__ void __launch_bounds__(kGroupThreads, FilterSchedule::kBlocksPerSm)
     AmpereFilterKernel(const __grid_constant__ FilterParams p) {
   using Fetcher = TileFetcher<typename Supply::Stored>;
-  __shared__ Ring ring;
+  __shared__ typename Supply::Stages ring;
   const FilterSchedule& s = p.schedule;
   ring.Initialise(kAddingGroups);
   Supply::Begin(s);
   __syncthreads();
-  const Job job(s);
+  const Job job = InUniformRegisters(Job(s));
   Fetcher fetcher(s);
-  auto fetch = [&] { fetcher.Next(p, job, ring, [](const Stage&) {}); };
+  auto fetch = [&] { fetcher.Next(p, job, ring.fetched, [](const Stage&) {}); };
 #pragma unroll 1
   for (int i = 0; i < Fetcher::Stages(s); ++i) fetch();
 

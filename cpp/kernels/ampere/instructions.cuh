@@ -42,6 +42,16 @@ __device__ uint4 LoadMatrices(uint32_t row) {
   return m;
 }
 
+// The first two of them.
+__device__ inline uint4 LoadTwoMatrices(uint32_t row) {
+  uint4 m{};
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+               : "=r"(m.x), "=r"(m.y)
+               : "r"(row)
+               : "memory");
+  return m;
+}
+
 // 16 rows by 8 columns, with 16 terms of a half type or 8 of TF32. Sum i is in row lane / 4 + i / 2 * 8, and
 // in column lane % 4 * 2 + i % 2.
 template <typename T>

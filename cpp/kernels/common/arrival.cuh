@@ -12,10 +12,7 @@ class Arrival {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(Address()), "r"(arrivals));
   }
 
-  // The whole warp must call it, and counts once.
   __device__ void Arrive() {
-    __syncwarp();
-    if (threadIdx.x % 32) return;
     asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(Address()) : "memory");
   }
 
@@ -37,5 +34,21 @@ class Arrival {
  private:
   uint64_t state_;
 };
+
+// Where a warp's first lane arrives for all of it, racecheck takes only that lane's reads to be over.
+template <typename T>
+__device__ __forceinline__ T ReadByFirstLane(const T& shared) {
+  static_assert(sizeof(T) % sizeof(uint32_t) == 0);
+  union {
+    T value;
+    uint32_t words[sizeof(T) / sizeof(uint32_t)];
+  } copy{};
+#pragma unroll
+  for (int i = 0; i < sizeof(T) / sizeof(uint32_t); ++i) {
+    const uint32_t word = threadIdx.x % 32 ? 0 : reinterpret_cast<const uint32_t*>(&shared)[i];
+    copy.words[i] = __shfl_sync(~0u, word, 0);
+  }
+  return copy.value;
+}
 
 }  // namespace jcc

@@ -143,7 +143,8 @@ class Widener {
     for (int i = 0; i < kProducts; i += 2) {
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
-        const uint4 x = LoadMatrices<false>(first + tile * 8 * kPixelBytes + i * kProductBytes);
+        const uint32_t place = first + tile * 8 * kPixelBytes + i * kProductBytes;
+        const uint4 x = i + 1 < kProducts ? LoadMatrices<false>(place) : LoadTwoMatrices(place);
         MultiplyAddInWarp<T>(sums[tile], weights_[i], x.x, x.y);
         if (i + 1 < kProducts) MultiplyAddInWarp<T>(sums[tile], weights_[i + 1], x.z, x.w);
       }

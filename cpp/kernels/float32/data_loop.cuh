@@ -78,7 +78,8 @@ class Float32DataLoop {
                                           NarrowSquares<S, Sums>{sums, share, slice_});
   }
 
-  __device__ void End(int) {}
+  // As in the half loop, the last products are followed by a barrier of their own warpgroup.
+  __device__ void End(int) { SyncWarpgroup(group_); }
 
  private:
   // Without wgmma, three warpgroups have registers for fewer.

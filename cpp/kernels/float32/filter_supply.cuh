@@ -95,6 +95,10 @@ __device__ inline bool& HasNewScales(int stage) {
 template <typename Prologue, bool kSumsDy>
 class TileConverter {
  public:
+  __device__ TileConverter() {
+    if constexpr (kSumsDy) DySums() = {};
+  }
+
   template <typename Await>
   __device__ __forceinline__ void Prepare(const FilterParams& p, const Job& job, const Corner& tile,
                                           uint8_t* fetched, int stage, Await await) {
@@ -102,8 +106,7 @@ class TileConverter {
     const int first_own = job.FirstOwnPixel(s);
     uint8_t* converted = AlignedSharedMemory() + stage * s.StageBytes();
     await();
-    if constexpr (Prologue::kHasBorder)
-      Prologue::template FillBorder<float, false>(XOf(p), job.XCorner(s, tile), fetched);
+    CompleteWindow<Prologue, false>(XOf(p), job.XCorner(s, tile), fetched, kAddingGroups);
     for (bool is_renewed = false;; is_renewed = true) {
       FloatPiece sums{};  // Over the tile's own pixels of dy.
       auto see_dy = [&](const auto& batch) {
@@ -121,7 +124,7 @@ class TileConverter {
                                  dy_.scales, see_dy);
       PublishShared();
       if (!AnyInWarpgroup(kAddingGroups, x_.IsOutgrown() | dy_.IsOutgrown())) {
-        dy_sums_ = dy_sums_.Map([&](float total, int k) { return total + sums[k]; });
+        if constexpr (kSumsDy) DySums() = DySums().Map([&](float total, int k) { return total + sums[k]; });
         return;
       }
       x_.Renew(s.x, Tables(kOfX), stage);
@@ -141,14 +144,24 @@ class TileConverter {
     if (thread < s.dy.channels) seen[s.kMostChannels + thread] = of_dy;
     if constexpr (kSumsDy) {
       const float sum =
-          OverPixels(s.dy, dy_sums_.words, spare, [](float& total, float one) { total += one; });
+          OverPixels(s.dy, DySums().words, spare, [](float& total, float one) { total += one; });
       if (job.sums_dy && thread < job.OutCount(s)) job.DySums(p)[thread] = sum;
     }
   }
 
  private:
+  // The thread's own. Without wgmma it also multiplies, and has no registers left for them.
+  __device__ FloatPiece& DySums() {
+    if constexpr (kIsHopper) {
+      return dy_sums_;
+    } else {
+      __shared__ FloatPiece sums[kGroupThreads];
+      return sums[threadIdx.x];
+    }
+  }
+
   ChannelScales x_, dy_;
-  FloatPiece dy_sums_{};
+  FloatPiece dy_sums_;
 };
 
 // Keeps a warp's sums at the scales of the tiles that it multiplies.
@@ -181,15 +194,17 @@ class ScaledAdder {
   __device__ __forceinline__ void Shift(const FilterSchedule& s, float (&sums)[kRows][kCount],
                                         Exponent exponent) const {
     constexpr int kMostExponent = 252;
+    int of_rows[kRows][2];
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      const int row = place_.FirstRow(r) + RowOfSum(0);
-      const int of_rows[2] = {exponent(kOfX, row & (s.x.channels - 1)),
-                              exponent(kOfX, (row + 8) & (s.x.channels - 1))};
+    for (int i = 0; i < 2 * kRows; ++i)
+      of_rows[i / 2][i % 2] =
+          exponent(kOfX, (place_.FirstRow(i / 2) + RowOfSum(i % 2 * 2)) & (s.x.channels - 1));
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        const int of_column = exponent(kOfDy, (place_.first_column + ColumnOfSum(i)) & (s.dy.channels - 1));
-        const int both = max(-kMostExponent, min(of_rows[i / 2 % 2] + of_column, kMostExponent));
+    for (int i = 0; i < kCount; ++i) {
+      const int of_column = exponent(kOfDy, (place_.first_column + ColumnOfSum(i)) & (s.dy.channels - 1));
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        const int both = max(-kMostExponent, min(of_rows[r][i / 2 % 2] + of_column, kMostExponent));
         // In two halves, since one power could leave float32's range where the result does not.
         sums[r][i] = sums[r][i] * PowerOfTwo(both >> 1) * PowerOfTwo(both - (both >> 1));
       }
@@ -205,6 +220,7 @@ struct Float32Supply {
   using Operand = Half;
   using Preparer = TileConverter<Prologue, kSumsDy>;
   using Adder = ScaledAdder;
+  using Stages = Ring<Arriving::kThreads>;  // Each thread has its own entries of the tables.
   static constexpr bool kPrepares = true;
 
   static __device__ void Begin(const FilterSchedule& s) {

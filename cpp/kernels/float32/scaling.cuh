@@ -76,6 +76,16 @@ struct FloatBatch {
   __device__ int Pixel(int u) const { return first_pixel + u * stride; }
 };
 
+// Fills in any border. Beyond a window's end Convert loads the last piece again, which is another thread's.
+template <typename Prologue, bool kHasSamples>
+__device__ __forceinline__ void CompleteWindow(const Image& image, const Corner& corner, uint8_t* fetched,
+                                               int group) {
+  if constexpr (Prologue::kHasBorder) {
+    Prologue::template FillBorder<float, kHasSamples>(image, corner, fetched);
+    SyncWarpgroup(group);
+  }
+}
+
 // One warpgroup takes a fetched window through the prologue, scales it and writes it for the tensor cores.
 // `see` gets each batch before it is scaled, with zeros beyond the window's end.
 template <typename Prologue, bool kHasSamples, int kPieces = kPiecesAtOnce, typename See>
@@ -181,8 +191,7 @@ class PatchScale {
                                              const Corner& corner, uint8_t* fetched, uint8_t* converted,
                                              int group) {
     constexpr float kLeastLargest = 0x1p10f;
-    if constexpr (Prologue::kHasBorder)
-      Prologue::template FillBorder<float, kHasSamples>(image, corner, fetched);
+    CompleteWindow<Prologue, kHasSamples>(image, corner, fetched, group);
     const float former = scale_;
     const bool is_first = Largest(seen_) == 0;
     uint4 of_warps;

@@ -5,8 +5,8 @@
 
 namespace jcc {
 
-// A prologue that first fills the border in. Each thread fills the pieces that it goes on to change or to
-// convert, so it need not wait for the others.
+// A prologue that first fills the border in. Each thread fills the pieces that it goes on to change, so it
+// need not wait for the others.
 template <typename Prologue>
 struct Bordered : Prologue {
   static constexpr bool kActs = true, kHasBorder = true;

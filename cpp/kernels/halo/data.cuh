@@ -41,7 +41,9 @@ class OwnWindows {
         index_(range.first),
         patch_(CornerOf(p.schedule.patches, index_)) {
     if (!fetches_) return;
-    if (const int stage = threadIdx.x % kFetchingThreads; stage < p.schedule.stages)
+    // A loop, since racecheck takes a predicated initialisation to have run in every thread.
+#pragma unroll 1
+    for (int stage = threadIdx.x % kFetchingThreads; stage < p.schedule.stages; stage += kFetchingThreads)
       Arrived(stage).Initialise(kFetchArrivals);
     PublishShared();
     SyncFetchers(group);

@@ -32,11 +32,11 @@ class TileFetcher {
 
   // `await` returns once the stage that it is given is free.
   template <typename Await>
-  __device__ __forceinline__ void Next(const FilterParams& p, const Job& job, Ring& ring, Await await) {
+  __device__ __forceinline__ void Next(const FilterParams& p, const Job& job, Arrival* fetched, Await await) {
     const FilterSchedule& s = p.schedule;
     if (!fetches_ || tile_ >= s.TileCount()) return;
     const Corner tile = CornerOf(s.tiles, tile_);
-    Arrival& arrival = ring.fetched[stage_.index];
+    Arrival& arrival = fetched[stage_.index];
     uint8_t* x = Tiles(s, stage_.index);
     await(stage_);
     Fetch(arrival, s.x.Bytes(sizeof(T)) + s.dy.Bytes(sizeof(T)), [&] {
@@ -60,6 +60,7 @@ struct HalfSupply {
   static_assert(sizeof(T) == kOperandBytes);
   using Stored = T;
   using Operand = T;
+  using Stages = Ring<Arriving::kWarpsOnHopper>;
   static constexpr bool kPrepares = Prologue::kActs;
 
   // The whole block calls it, and then publishes shared memory.

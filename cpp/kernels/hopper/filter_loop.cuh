@@ -7,13 +7,14 @@
 namespace jcc {
 
 template <typename Supply>
-__device__ __forceinline__ void SupplyTiles(const FilterParams& p, const Job& job, Ring& ring) {
+__device__ __forceinline__ void SupplyTiles(const FilterParams& p, const Job& job,
+                                            typename Supply::Stages& ring) {
   using Fetcher = TileFetcher<typename Supply::Stored>;
   const FilterSchedule& s = p.schedule;
   Fetcher fetcher(s);
   auto await_products = [&](const Stage& stage) { ring.used[stage.index].Wait(stage.use - 1); };
   auto fetch = [&] {
-    fetcher.Next(p, job, ring, [&](const Stage& next) {
+    fetcher.Next(p, job, ring.fetched, [&](const Stage& next) {
       if (!Fetcher::kHasOwnStages) await_products(next);
     });
   };
@@ -29,7 +30,7 @@ __device__ __forceinline__ void SupplyTiles(const FilterParams& p, const Job& jo
         ring.fetched[fetched.index].Wait(fetched.use);
         if (Fetcher::kHasOwnStages) await_products(stage);
       });
-      ring.prepared[stage.index].Arrive();
+      ring.MarkPrepared(stage.index);
     }
     fetch();
     stage.Advance(s.stages);
@@ -39,7 +40,8 @@ __device__ __forceinline__ void SupplyTiles(const FilterParams& p, const Job& jo
 }
 
 template <typename Supply, int kColumns>
-__device__ __forceinline__ void Accumulate(const FilterParams& p, const Job& job, Ring& ring, int group) {
+__device__ __forceinline__ void Accumulate(const FilterParams& p, const Job& job,
+                                           typename Supply::Stages& ring, int group) {
   constexpr int kProducts = FilterSchedule::ProductsPerGroup(kColumns);
   const FilterSchedule& s = p.schedule;
   const uint8_t* memory = AlignedSharedMemory();
@@ -67,7 +69,7 @@ __device__ __forceinline__ void Accumulate(const FilterParams& p, const Job& job
     AwaitProducts<0>();
     adder.Multiplied();
     Pin(sums);
-    ring.used[stage.index].Arrive();
+    ring.MarkUsed(stage.index);
   }
   adder.End(p, job, sums);
   WriteSums(p, job, place, sums);
@@ -76,7 +78,7 @@ __device__ __forceinline__ void Accumulate(const FilterParams& p, const Job& job
 template <typename Supply, int kColumns>
 __global__ void __launch_bounds__((kAddingGroups + 1) * kGroupThreads, 1)
     HopperFilterKernel(const __grid_constant__ FilterParams p) {
-  __shared__ Ring ring;
+  __shared__ typename Supply::Stages ring;
   ring.Initialise(kAddingGroups);
   Supply::Begin(p.schedule);
   PublishShared();

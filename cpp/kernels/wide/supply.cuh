@@ -7,7 +7,7 @@
 namespace jcc {
 
 // What the warpgroups share. The windows follow the weights in dynamic shared memory.
-struct WideRing : Ring {
+struct WideRing : Ring<Arriving::kWarpsOnHopper> {
   Scaling scalings[kMostStages];
 
   static __device__ uint8_t* Window(const WideParams& p, int stage) {
@@ -90,12 +90,12 @@ __device__ __forceinline__ void Supply(const WideParams& p, const Slice& slice, 
           p.args.prologue, SourceOf(p), cursor.Where(s, slice), fetched_window(fetched.index),
           ring.Window(p, stage.index), kMultiplyingGroups);
       if (threadIdx.x % kGroupThreads == 0) ring.scalings[stage.index] = scaling;
-      ring.prepared[stage.index].Arrive();
+      ring.MarkPrepared(stage.index);
     } else if constexpr (Prologue::kActs) {
       Prologue::template Apply<T, 4, true>(p.args.prologue, SourceOf(p), cursor.Where(s, slice),
                                            ring.Window(p, stage.index), await);
       PublishShared();
-      ring.prepared[stage.index].Arrive();
+      ring.MarkPrepared(stage.index);
     }
     fetch();
     stage.Advance(s.stages);

@@ -107,13 +107,13 @@ __device__ __forceinline__ void MakePatches(const WideParams& p, const Slice& sl
         for (int chunk = 0; chunk < s.chunks; ++chunk, stage.Advance(s.stages)) {
           ready[stage.index].Wait(stage.use);
           if constexpr (kConverts<Types>) {
-            scaling = ring.scalings[stage.index];
+            scaling = ReadByFirstLane(ring.scalings[stage.index]);
             if (scaling.of_earlier_sums != 1) Rescale(sums, scaling);
           }
           const Operand window =
               Operand(p.columns).In(ring.Window(p, stage.index) + first_pixel * s.window.PixelBytes());
           MultiplyWindow<typename Types::Operand>(s, window, first, end, weights, sums);
-          ring.used[stage.index].Arrive();
+          ring.MarkUsed(stage.index);
           if (group == 0 && stage.use == 0 && stage.index + 1 == lead) Signal(0);
         }
         first = end;
