@@ -16,6 +16,7 @@ Launches Data(Call& call) {
   conv.Require(!call.Has("residual") && !(kTransposed && measures));
   const Argument activation = conv.TakeData(kTransposed);
   const Argument before = kHasPrologue ? conv.TakePrologue("vectors").For(conv.type) : "void";
+  if (measures && conv.resident_blocks > 1 && ItemSize(conv.type) == 2) conv.NarrowBandsIfMemoryIsSlow();
   conv.Divide(kTransposed, measures);
   const Launches merge = measures ? conv.TakeMomentsIfGiven(conv.tiling.blocks) : conv.TakeSumsIfGiven();
   return Before({Instance("depthwise/sliding_data.cuh", "SlidingDataKernel",
@@ -41,6 +42,7 @@ Launches NormBackward(Call& call) {
   // A prologue leaves no registers for so many columns of float32 in a 5x5 window.
   const bool is_crowded = call.Has("sums") && ItemSize(conv.type) > 2 && conv.taps > 3;
   conv.units = kJoinedColumnsOfX / conv.stride / (is_crowded ? 2 : 1);
+  if (call.Has("sums")) conv.NarrowBandsIfMemoryIsSlow();
   conv.resident_blocks = 1;
   conv.Divide(true, true);
   const Activation activation = call.GetActivation();

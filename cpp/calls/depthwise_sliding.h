@@ -48,6 +48,11 @@ class SlidingCall : public DepthwiseCall {
     return activation;
   }
 
+  // For a kernel that would spill registers on some GPUs. Those wait for memory, whatever the bands' width.
+  void NarrowBandsIfMemoryIsSlow() {
+    if (call.Device().HasSlowMemory()) units = CeilDiv(units, 2);
+  }
+
   // Cuts the image into bands, for a GPU that holds `resident` blocks of `per_block`. Returns the blocks.
   int64_t CutIntoBands(bool transposed, int per_block, int resident) {
     transposed_ = transposed;

@@ -23,6 +23,9 @@ struct Limits {
   int shared_memory;  // The most bytes for one block.
 
   bool IsHopper() const { return architecture == 90; }  // No later GPU has its products.
+
+  // An A100, Hopper and a B200 have stacked memory, with several times the bandwidth for each SM.
+  bool HasSlowMemory() const { return architecture != 80 && (architecture < 90 || architecture >= 110); }
 };
 
 Limits LimitsOf(int device);

@@ -86,8 +86,15 @@ struct alignas(Min(sizeof(T) * V, 16)) Pack {
 
 // The first of a thread's columns, where each has V and a block's rows of threads have the same ones.
 template <int V>
-__device__ int64_t FirstColumn() {
-  return (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * V;
+__device__ int64_t FirstColumn(const uint2& thread = {threadIdx.x, threadIdx.y}) {
+  return (int64_t{blockIdx.x} * blockDim.x + thread.x) * V;
+}
+
+// threadIdx, for after a main loop. The compiler would keep what follows from it in registers, or spill that.
+__device__ inline uint2 ThreadAfresh() {
+  uint2 thread;
+  asm volatile("mov.u32 %0, %%tid.x; mov.u32 %1, %%tid.y;" : "=r"(thread.x), "=r"(thread.y));
+  return thread;
 }
 
 }  // namespace jcc

@@ -46,16 +46,17 @@ struct Moments {
 // Merges the states of a block's rows into those of its first row. Every thread must call it.
 template <int kThreads, typename State, int V>
 __device__ void MergeRows(State (&states)[V]) {
+  const uint2 own = ThreadAfresh();
   __shared__ State shared[V][kThreads];
-  const int thread = threadIdx.y * blockDim.x + threadIdx.x;
+  const int thread = own.y * blockDim.x + own.x;
   for (int live = blockDim.y; live > 1;) {
     const int kept = (live + 1) / 2;
-    if (threadIdx.y >= kept && threadIdx.y < live) {
+    if (own.y >= kept && own.y < live) {
 #pragma unroll
       for (int v = 0; v < V; ++v) shared[v][thread] = states[v];
     }
     __syncthreads();
-    if (threadIdx.y + kept < live) {
+    if (own.y + kept < live) {
 #pragma unroll
       for (int v = 0; v < V; ++v) states[v].Merge(shared[v][thread + kept * blockDim.x]);
     }
@@ -67,8 +68,9 @@ __device__ void MergeRows(State (&states)[V]) {
 template <typename State, int V>
 __device__ void WritePart(State (&states)[V], int64_t columns, void* workspace) {
   MergeRows<kBlockThreads>(states);
-  const int64_t column = FirstColumn<V>();
-  if (threadIdx.y > 0 || column >= columns) return;
+  const uint2 own = ThreadAfresh();
+  const int64_t column = FirstColumn<V>(own);
+  if (own.y > 0 || column >= columns) return;
 #pragma unroll
   for (int field = 0; field < State::kFields; ++field) {
     auto* part = static_cast<typename State::Value*>(workspace) + (field * gridDim.y + blockIdx.y) * columns;

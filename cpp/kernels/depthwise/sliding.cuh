@@ -54,6 +54,10 @@ __device__ Band BandAt(const Slide& p, uint32_t index) {
   return {static_cast<int>(index), left, top, min(top + p.band_rows, p.height.units)};
 }
 
+// From sm100 on, constants need registers too. A cursor then adds its channel last, so that the sum with each
+// image's address is not kept.
+constexpr bool kIsShortOfRegisters = __CUDA_ARCH__ >= 1000;
+
 // Goes down some columns of an image, and knows which of its pixels exist.
 template <typename T, int kColumns>
 struct Cursor {
@@ -62,7 +66,8 @@ struct Cursor {
   uint32_t columns = 0;
 
   __device__ Cursor(const Image<T>& image, int sample, int top, int bottom, int left, int channel)
-      : first(image.At(sample, 0, top, left, channel)),
+      : first(kIsShortOfRegisters ? Step(image.At(sample, 0, top, left, 0), channel, sizeof(T))
+                                  : image.At(sample, 0, top, left, channel)),
         row(top),
         end(max(0, min(bottom, image.height))),
         pixel_bytes(image.pixel_bytes),
@@ -177,8 +182,9 @@ __device__ __forceinline__ void LoadWeights(const DepthwiseArgs& args, int chann
 
 // Writes this block's sums as its part of (parts, K, K, channels). Every thread must call it.
 template <int K>
-__device__ __forceinline__ void WriteTaps(const DepthwiseArgs& args, const float (&sums)[K * K][kPair],
-                                          int channel) {
+__device__ __forceinline__ void WriteTaps(const DepthwiseArgs& args, const float (&sums)[K * K][kPair]) {
+  const uint2 thread = ThreadAfresh();
+  const int channel = FirstColumn<kPair>(thread);
 #pragma unroll
   for (int row = 0; row < K; ++row) {
     Sums<float, K> taps[kPair];
@@ -186,7 +192,7 @@ __device__ __forceinline__ void WriteTaps(const DepthwiseArgs& args, const float
     for (int i = 0; i < K * kPair; ++i)
       taps[i % kPair].fields[i / kPair] = sums[row * K + i / kPair][i % kPair];
     MergeRows<kBlockThreads>(taps);
-    if (threadIdx.y == 0 && channel < args.channels) {
+    if (thread.y == 0 && channel < args.channels) {
       float* target = args.workspace + (int64_t{blockIdx.y} * K + row) * K * args.channels + channel;
 #pragma unroll
       for (int i = 0; i < K; ++i) {

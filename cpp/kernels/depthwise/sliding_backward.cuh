@@ -126,7 +126,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
       }
     }
   }
-  WriteTaps<W::kTaps>(args, dw, channel);
+  WriteTaps<W::kTaps>(args, dw);
   if (Row::kSums) WritePart(sums, args.channels, norm.parts_of_sums);
 }
 

@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kBlockThreads, W::kResidentBlocks)
       });
     }
   }
-  WriteTaps<W::kTaps>(p.args, sums, channel);
+  WriteTaps<W::kTaps>(p.args, sums);
 }
 
 }  // namespace jcc
