@@ -77,14 +77,15 @@ def plan_for():
 
 
 @pytest.fixture
-def at_any_size(plan_for):
+def at_any_size(plan_for, monkeypatch):
     """Plans for a GPU on which every fusion pays: no cache, free launches and a slow cuDNN."""
     from jax_cudnn_conv._backends import hardware
-    from jax_cudnn_conv._base.gpus import NAMED
+    from jax_cudnn_conv._base.gpus import NAMED, Gpu
 
     here = hardware.gpu()
     gpu = here if here and here.architecture >= 80 else NAMED["H100"]
     flops = gpu.flops._replace(half=1e6, tf32=1e30)
+    monkeypatch.setattr(Gpu, "tensor_core_rate", 1.0)  # Or that would slow mma.sync down as well.
     plan_for(dataclasses.replace(gpu, l2_cache=0, launch_seconds=0, flops=flops))
 
 

@@ -146,7 +146,9 @@ def test_a_strategy_can_ask_whether_a_kernel_takes_a_pass(changes, takes):
 
 
 @pytest.mark.gpu
-def test_the_driver_describes_the_gpu_as_the_table_does():
+def test_the_driver_describes_the_gpu_as_the_table_does(pytestconfig):
+    if pytestconfig.getoption("--simulate"):
+        pytest.skip("needs the GPU's own record")
     gpu = hardware.gpu()
     assert gpu.sms == jax.devices()[0].core_count
     (listed,) = [named for named in NAMED.values() if named.model == gpu.model] or [None]

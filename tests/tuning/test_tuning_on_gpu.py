@@ -43,7 +43,7 @@ def shortlisted(candidates):
 def fused_plans(problem):
     """One for each kind of engine that auto would time."""
     candidates = choice.candidates_of(problem)
-    plans = candidates.configured(candidates._fused())[:3]
+    plans = candidates.configured(candidates.fused_plan())[:3]
     kinds = {
         (plan.backend, plan.form, plan.configuration.partition("_")[0]): plan for plan in reversed(plans)
     }
