@@ -61,6 +61,7 @@ class Conformer(nn.Module):
 
 
 def build(wrap: Wrap, dtype: DTypeLike, tiny: bool) -> tuple[Trainable, np.ndarray]:
-    width, modules = (8, 1) if tiny else (512, 4)
-    spectrogram = values.normal((2, 32, 8) if tiny else (16, 1600, 80))
+    # At some smaller sizes the GPU compiler of JAX 0.11.2 aborts on the plain model, in its Triton fusion.
+    width, modules = (16, 1) if tiny else (512, 4)
+    spectrogram = values.normal((2, 48, 12) if tiny else (16, 1600, 80))
     return linen.trainable(Conformer(width, modules, dtype), wrap, spectrogram), spectrogram
