@@ -28,7 +28,6 @@ from ..chain import Chain, Operands, Outcome, RunChain
 from ..differentiation import with_backward
 
 _MOST_COPIES = 16  # Of a pixel. A box of more takes longer to sum than the convolution saves.
-_MOST_THIN_CHANNELS = 4  # A rewrite copies so thin an image anyway, and can lay both terms side by side.
 _MOST_GROWTH = 1.5  # Of a kernel whose taps are summed. A larger one's wgrad is no quicker than two terms.
 
 
@@ -86,19 +85,12 @@ class _Passes:
     def backward(self, kept: Any, dy: Array) -> list[Array | None]:
         x, kernel, bias = kept
         terms = run_pass(self.box.adjoint(dy.dtype, gives_remainder=self.conv.wide), dy)
-        dx, dkernel = self._input_gradient(kernel, terms), self._kernel_gradient(x, dy, terms)
+        dx = functools.reduce(jnp.add, (self.conv.operand_gradient(run_pass, 0, kernel, v) for v in terms))
+        dkernel = self._kernel_gradient(x, dy, terms)
         if bias is None:
             return [dx, dkernel, None]
         _, dbias = through_activation_and_bias(IDENTITY, None, dy, False, self.conv.options)
         return [dx, dkernel, dbias.astype(bias.dtype)]
-
-    def _input_gradient(self, kernel: Array, terms: list[Array]) -> Array:
-        fprop = self.conv.bare("fprop")
-        if len(terms) == 1 or kernel.shape[-2] <= _MOST_THIN_CHANNELS:
-            return run_pass(fprop, jnp.concatenate(terms, -1), jnp.concatenate([kernel] * len(terms), -2))[0]
-        rounded, remainder = terms
-        adding = dataclasses.replace(fprop, epilogue=Epilogue(residual=True))
-        return run_pass(adding, rounded, kernel, *run_pass(fprop, remainder, kernel))[0]
 
     def _kernel_gradient(self, x: Array, dy: Array, terms: list[Array]) -> Array:
         if not self.summed:
