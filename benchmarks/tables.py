@@ -152,6 +152,22 @@ def wrapping_table(rows: Sequence[Row], set_name: str) -> str:
     )
 
 
+def simulation_table(rows: Sequence[Row]) -> str:
+    """The networks that have run as on both of the earlier GPUs."""
+    half, single = entries(rows, "networks"), entries(rows, "float32")
+    return markdown.table(
+        [
+            {"bfloat16 / float32 (ms)": f"`{name}`"}
+            | {
+                LABELS[who]: f"{_cell(entry, who)} / {_cell(single.get(name, {}), who)}"
+                for who in ("jcc", "as_a100", "as_l4")
+            }
+            for name, entry in half.items()
+            if {"as_a100", "as_l4"} <= entry.keys()
+        ]
+    )
+
+
 def inplace_table(rows: Sequence[Row]) -> str:
     return markdown.table(
         [
@@ -232,6 +248,7 @@ def render(machine: Row, rows: Sequence[Row]) -> dict[str, str]:
         "compile": compile_table(rows),
         "scaling": scaling_table(rows),
         "inplace": inplace_table(rows),
+        "simulation": simulation_table(rows),
         "frameworks": wrapping_table(rows, "frameworks"),
         "public": wrapping_table(rows, "public"),
         "public-inference": wrapping_table(rows, "public-inference"),
