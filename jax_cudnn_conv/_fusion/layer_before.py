@@ -66,13 +66,17 @@ def make_pass(kind: type, prologue: LayerBefore, conv: ConvPass, **fields: Any) 
     )
 
 
+def loaded_type(conv: ConvPass, operands: Operands) -> jax.ShapeDtypeStruct:
+    """Of this fprop's input. After a Gram layer, the operands' input is that layer's."""
+    assert operands.kernel is not None
+    samples, channels = operands.x.shape[0], operands.kernel.shape[-2] * conv.geometry.groups
+    return jax.ShapeDtypeStruct((samples, *conv.geometry.input_size, channels), operands.x.dtype)
+
+
 def has_kernel(joined: Pass, conv: ConvPass, operands: Operands) -> bool:
     """Whether a kernel of ours takes a pass that is made around this fprop of these operands."""
-    kernel, geometry = operands.kernel, conv.geometry
-    assert kernel is not None
-    # After a Gram layer, the operands' input is that layer's.
-    samples, channels = operands.x.shape[0], kernel.shape[-2] * geometry.groups
-    x = jax.ShapeDtypeStruct((samples, *geometry.input_size, channels), operands.x.dtype)
+    x, kernel = loaded_type(conv, operands), operands.kernel
+    samples, *_, channels = x.shape
     y = conv.results(x, kernel)[0]
     count = getattr(joined, "prologue_activation", IDENTITY).operand_count
     rows = {"vectors": NORM_ROWS + count, "prologue_vectors": NORM_ROWS + count, "correction": 2, "gate": 2}

@@ -8,12 +8,12 @@ import collections
 from collections.abc import Iterator
 from typing import Any, cast
 
-import jax
 import numpy as np
 
 from ..._base.options import current_options
 from ..._fusion.chain import Prologue
 from ..._fusion.forward_only import Layer
+from ..._fusion.layer_before import loaded_type
 from ..._passes.base import is_half
 from ..._primitive.parameters import LEAST_LAYERS, Kernels, KernelUse, joins_launches
 from ..._tuning import dispatch, outlook
@@ -22,14 +22,6 @@ from .forward_only import layer_of
 
 # The cast of a larger kernel outlasts its launch. All casts are in memory at once, which limits their total.
 _MOST_WEIGHTS, _MOST_WEIGHTS_TOGETHER = 2**22, 2**26
-
-
-def _loaded(layer: Layer) -> Any:
-    """The type of the convolution's input. After a Gram layer, the operands' input is that layer's."""
-    conv, x, kernel = layer.chain.conv, layer.operands.x, layer.operands.kernel
-    assert conv and kernel is not None
-    channels = kernel.shape[-2] * conv.geometry.groups
-    return jax.ShapeDtypeStruct((x.shape[0], *conv.geometry.input_size, channels), x.dtype)
 
 
 def _is_plain_fprop(layer: Layer) -> bool:
@@ -45,7 +37,8 @@ def _is_for_own_kernels(layer: Layer) -> bool:
     assert conv and operands.kernel is not None
     loads_itself = isinstance(chain.prologue, Prologue) and not chain.prologue.is_stored
     is_depthwise = operands.kernel.shape[-2:] == (1, conv.geometry.groups)
-    return loads_itself or is_depthwise or outlook.favours_own_kernels(conv, _loaded(layer), operands.kernel)
+    x = loaded_type(conv, operands)
+    return loads_itself or is_depthwise or outlook.favours_own_kernels(conv, x, operands.kernel)
 
 
 def _use_in(layer: Layer) -> KernelUse:
@@ -75,7 +68,8 @@ def _rounds_its_kernel(layer: Layer) -> bool:
         return False
     if kernel.operand.aval.sharding.mesh.size > 1:  # Devices would gather twice the bytes.
         return False
-    return _is_for_own_kernels(layer) and outlook.rounds_as_it_loads(conv, _loaded(layer), kernel.operand)
+    x = loaded_type(conv, layer.operands)
+    return _is_for_own_kernels(layer) and outlook.rounds_as_it_loads(conv, x, kernel.operand)
 
 
 def leave_casts_to_layers(graph: Graph) -> None:
