@@ -61,6 +61,8 @@ class ConvCandidates(ConvRules):
             return []
         if self.problem.pass_.epilogue.moments and not self.exhaustive:
             return self._stages_with_moments()
+        if self.problem.pass_.wide and self.problem.geometry.taps > 1 and not self.exhaustive:
+            return self._stages_with_a_wide_result()
         is_unproven = not self.gpu.is_modelled_well and bool(self.modelled_plans())
         if not (self.exhaustive or is_unproven or self._heuristic_misses(estimates)):
             return []
@@ -81,6 +83,17 @@ class ConvCandidates(ConvRules):
         if not self.modelled or (self.gpu.is_modelled_well and self.modelled_plans(1 / _CLOSE_CALL)):
             return []
         return [Stage(0, lambda: self.one_by_one([*self.modelled_plans(_CLOSE_CALL), self._unfused()]))]
+
+    def _stages_with_a_wide_result(self) -> list[Stage]:
+        """cuDNN compiles each engine for those at run time, so only the rules' choice competes with ours."""
+        own = self.modelled_plans(_WORTH_TIMING_OWN)
+        if not own or cost.estimate(self.problem) < _NOISE_SECONDS:
+            return []
+        return [Stage(0, lambda: [*self.one_by_one(own), Heat("cudnn, by rule", self._rival_by_rule)])]
+
+    def _rival_by_rule(self) -> list[Plan]:
+        rivals = (plan for plan in self.by_rule() if plan.backend != "cuda" and self.built(plan))
+        return [next(rivals, Plan("xla"))]
 
     def _heuristic_misses(self, estimates: dict[Form, float]) -> bool:
         """Elsewhere the rules' first choice is within a few per cent of the best."""

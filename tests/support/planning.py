@@ -20,6 +20,16 @@ TIMED = {
     "channels": (3, 32),
     "batch": 32,
 }
+# A convolution that follows an upsampling, whose result keeps the accumulator's digits.
+UPSAMPLING = {
+    "size": (33, 33),
+    "kernel": 5,
+    "stride": 2,
+    "padding": (1, 1),
+    "channels": (32, 48),
+    "batch": 256,
+    "wide": True,
+}
 
 
 def make_problem(

@@ -8,7 +8,7 @@ import re
 import jax
 import pytest
 from support.machine import FLOAT32, H100
-from support.planning import make_problem
+from support.planning import UPSAMPLING, make_problem
 
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv._base.options import Options
@@ -115,6 +115,20 @@ def test_there_moments_in_an_epilogue_must_win_a_timing_too(machine, seconds, is
     machine.seconds = lambda plan: seconds if plan.backend == "cuda" else 1e-4
     shape = {"op": "fprop", "size": (56, 56), "kernel": 3, "channels": (32, 32), "batch": 256}
     assert machine.choose(shape, epilogue=Epilogue(moments=True)).plan.fused == is_fused
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("fastest", ["cuda", "cudnn"])
+def test_a_wide_result_is_timed_on_our_kernel_and_on_the_engine_of_the_rules(machine, architecture, fastest):
+    machine.gpu = dataclasses.replace(H100, architecture=architecture)
+    machine.seconds = lambda plan: 1e-5 if plan.backend == fastest else 1e-4
+    assert machine.choose(UPSAMPLING | {"op": "dgrad"}).plan.backend == fastest
+    assert len({plan for plan in machine.timed if plan.backend == "cudnn"}) == 1
+
+
+def test_where_cudnn_has_no_engine_for_a_wide_result_xla_competes(machine):
+    machine.seconds = lambda plan: 1e-5 if plan.backend == "xla" else 1e-4
+    assert machine.choose(UPSAMPLING | {"op": "dgrad"}, blocked_engines=range(200)) == (Plan("xla"), "timed")
 
 
 def test_narrow_pixels_are_offered_to_our_product_side_by_side(machine):

@@ -6,7 +6,7 @@ import logging
 import jax
 import numpy as np
 import pytest
-from support.planning import TIMED, make_problem, random_operands
+from support.planning import TIMED, UPSAMPLING, make_problem, random_operands
 
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv._backends import hardware
@@ -177,6 +177,19 @@ def test_a_search_finds_a_right_plan_and_remembers_it(search, tmp_path, caplog):
     assert_right(problem, plan)
     choice.forget_choices()
     assert choice.choose(problem) == (plan, "timed, from the cache")
+
+
+@pytest.mark.ampere
+@pytest.mark.parametrize("op", ["dgrad", "wgrad"])
+def test_a_search_for_a_wide_result_keeps_the_accumulators_digits(op, tmp_path, caplog):
+    problem = make_problem(op, **UPSAMPLING, cache_dir=tmp_path)
+    plan, reason = choice.choose(problem)
+    assert reason == "timed"
+    assert "rejected" not in caplog.text
+    operands = random_operands(problem)
+    (got,) = jax.jit(plan.runner(problem))(*operands)
+    (want,) = jax.jit(problem.pass_.twin)(*jax.device_put(operands, jax.devices("cpu")[0]))
+    np.testing.assert_allclose(got, want, atol=2**-13 * np.abs(want).max())
 
 
 def test_a_plan_whose_engine_is_gone_gets_a_substitute():
