@@ -22,7 +22,7 @@ class Outcome(NamedTuple):
 
 USES = (
     Use("training", ("float32", "public"), "jcc"),
-    Use("training with `dtype=jnp.bfloat16`", ("float32", "public"), "mixed"),
+    Use("with `dtype=jnp.bfloat16`", ("float32", "public"), "mixed"),
     Use("inference in bfloat16", ("inference", "public-inference"), "jcc"),
 )
 SUMMARIES: dict[str, Callable[[list[float]], float]] = {

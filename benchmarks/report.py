@@ -17,7 +17,7 @@ from benchmarks import headline, tables
 from benchmarks.results import Row
 
 ROOT = Path(__file__).parent.parent
-RECORDED = [ROOT / "benchmarks/h100.json", ROOT / "benchmarks/h200.json"]
+RECORDED = [ROOT / "benchmarks/h200.json", ROOT / "benchmarks/h200-simulated.json"]
 REGION = re.compile(r"^(<!-- benchmark: (\S+ \S+) -->\n).*?(^<!-- /benchmark -->)", re.DOTALL | re.MULTILINE)
 COLOURS = ("#1a73e8", "#f0a35e", "#34a853")
 

@@ -160,7 +160,7 @@ def simulation_table(rows: Sequence[Row]) -> str:
             {"bfloat16 / float32 (ms)": f"`{name}`"}
             | {
                 LABELS[who]: f"{_cell(entry, who)} / {_cell(single.get(name, {}), who)}"
-                for who in ("jcc", "as_a100", "as_l4")
+                for who in ("as_a100", "as_l4")
             }
             for name, entry in half.items()
             if {"as_a100", "as_l4"} <= entry.keys()

@@ -199,11 +199,8 @@ def test_the_float32_and_public_sets_have_tables_once_they_have_rows():
 
 
 def test_the_simulation_table_has_the_networks_that_ran_as_on_both_gpus():
-    rows = rows_of("networks", jcc=[1, 1], as_a100=[2, 2], as_l4=[3])
-    rows += rows_of("float32", jcc=[4], as_a100=[5], as_l4=[6])
-    assert cells(tables.render({}, rows)["simulation"]) == [
-        ["`resnet50`", "1.00 / 4.00", "2.00 / 5.00", "3.00 / 6.00"]
-    ]
+    rows = rows_of("networks", as_a100=[2, 2], as_l4=[3]) + rows_of("float32", as_a100=[5], as_l4=[6])
+    assert cells(tables.render({}, rows)["simulation"]) == [["`resnet50`", "2.00 / 5.00", "3.00 / 6.00"]]
 
 
 def test_the_headline_takes_the_fastest_peer_and_leaves_out_what_has_none():
