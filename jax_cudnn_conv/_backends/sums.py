@@ -29,9 +29,8 @@ class Sums(Backend):
     def applies(self, pass_: Any, operands: Sequence[Any]) -> bool:
         if pass_.name not in ROLES or pass_.epilogue:
             return False
-        is_product = pass_.geometry.is_pointwise and max(pass_.geometry.strides) == 1
         problem = Problem.of(pass_, *operands)
-        return is_product and (min(problem.group_channels) == 1 or is_thin_gradient(problem))
+        return pass_.geometry.is_product and (min(problem.group_channels) == 1 or is_thin_gradient(problem))
 
     def configurations(self, pass_: Any, operands: Sequence[Any]) -> list[str]:
         return [""]

@@ -39,7 +39,7 @@ class Layer(NamedTuple):
     @property
     def is_pointwise(self) -> bool:
         geometry = self.chain.conv and self.chain.conv.geometry
-        return bool(self.is_one_pass and geometry and geometry.is_pointwise and max(geometry.strides) == 1)
+        return bool(self.is_one_pass and geometry and geometry.is_product)
 
     @property
     def is_depthwise(self) -> bool:

@@ -85,3 +85,8 @@ class Geometry:
     def is_pointwise(self) -> bool:
         """Whether this is a matrix product of the input's pixels, or of every stride-th one."""
         return self.taps == 1 and self.groups == 1 and not any(map(any, self.padding))
+
+    @property
+    def is_product(self) -> bool:
+        """Whether this is a matrix product of all of the input's pixels."""
+        return self.is_pointwise and max(self.strides) == 1

@@ -44,8 +44,7 @@ def _is_for_own_kernels(layer: Layer) -> bool:
 def _use_in(layer: Layer) -> KernelUse:
     if not (layer.chain.conv and _is_plain_fprop(layer)):
         return KernelUse(False)
-    geometry = layer.chain.conv.geometry
-    as_stored = (geometry.is_pointwise and max(geometry.strides) == 1) or _is_for_own_kernels(layer)
+    as_stored = layer.chain.conv.geometry.is_product or _is_for_own_kernels(layer)
     if not layer.is_one_pass:
         return KernelUse(as_stored)
     pass_, types = layer.as_types()

@@ -21,7 +21,7 @@ def _is_quicker_before(conv: Node, users: Users) -> bool:
     x, (y,), pass_ = conv.inputs[0], conv.outputs, conv.params["pass_"]
     if x.op != "resample" or users[x] != {conv} or x is conv.inputs[1] or x.dtype == jnp.float16:
         return False
-    keeps_pixels = pass_.op == "fprop" and pass_.geometry.is_pointwise and max(pass_.geometry.strides) == 1
+    keeps_pixels = pass_.op == "fprop" and pass_.geometry.is_product
     return keeps_pixels and x.operand.size < x.size and y.size <= x.size
 
 

@@ -16,10 +16,9 @@ _LEAST_CHUNK = 256
 
 
 def is_product(problem: Problem) -> bool:
-    geometry = problem.geometry
     if problem.exact:  # Nothing in a matmul graph asks for float32 rather than TF32.
         return False
-    return geometry.is_pointwise and max(geometry.strides) == 1 and not problem.pass_.epilogue
+    return problem.geometry.is_product and not problem.pass_.epilogue
 
 
 def _chunks(problem: Problem) -> int:
