@@ -20,7 +20,8 @@ from ..._primitive.primitive import run_pass
 from ..._primitive.sharding import align_images
 from ..._tuning import outlook
 from ..chain import Chain, Operands, Outcome, RunChain
-from ..differentiation import with_backward
+from ..differentiation import differentiated_as, with_backward
+from . import fold
 
 _LEAST_CHANNELS = 64  # With fewer, cuDNN leaves part of a tile idle. Our kernels need half as many.
 
@@ -55,6 +56,12 @@ def pays_off(chain: Chain, operands: Operands) -> bool:
 
 
 def run(chain: Chain, operands: Operands, run_chain: RunChain) -> Outcome:
+    if _folds(chain, operands):
+        y, _ = differentiated_as(
+            lambda operands: (_folded_sum(chain, operands), None),
+            lambda operands: (_sum_of_convolutions(chain, operands, run_chain).y, None),
+        )(operands)
+        return Outcome([y])
     if chain.conv:
         return _sum_of_convolutions(chain, operands, run_chain)
     parts = align_images([Axes.IMAGE] * len(operands.inputs), operands.inputs, operands.norm)
@@ -67,10 +74,32 @@ def _split(values: Array, parts: Any, axis: int = -1) -> list[Array]:
     return jnp.split(values, list(itertools.accumulate(part.shape[-1] for part in parts[:-1])), axis)
 
 
-def _sum_of_convolutions(chain: Chain, operands: Operands, run_chain: RunChain) -> Outcome:
+def _of_each_part(chain: Chain, operands: Operands) -> list[Operands]:
     assert chain.conv and operands.kernel is not None
     kernels = _split(operands.kernel, operands.inputs, -2 if chain.conv.op == "fprop" else -1)
-    *earlier, last = (Operands([x], kernel) for x, kernel in zip(operands.inputs, kernels))
+    return [Operands([x], kernel) for x, kernel in zip(operands.inputs, kernels)]
+
+
+def _folds(chain: Chain, operands: Operands) -> bool:
+    """In float16 a scaled part could overflow where the norm's result does not."""
+    return fold.supports(chain, operands) and operands.inputs[0].dtype != jnp.float16
+
+
+def _folded_sum(chain: Chain, operands: Operands) -> Array:
+    """Each part takes a fixed norm's scale, and the last one its bias and the activation too."""
+    assert chain.norm
+    *earlier, last = _of_each_part(chain, operands)
+    scale, bias = fold.scale_and_bias(chain.norm, operands.norm)
+    total = operands.residual
+    for part in earlier:
+        scaling = fold.with_epilogue(chain.without("activation"), part._replace(residual=total))
+        (total,) = run_pass(scaling, part.x, part.kernel, scale, jnp.zeros_like(bias), total)
+    pass_, others = fold.as_pass(chain, last._replace(norm=operands.norm, residual=total))
+    return run_pass(pass_, last.x, *others)[0]
+
+
+def _sum_of_convolutions(chain: Chain, operands: Operands, run_chain: RunChain) -> Outcome:
+    *earlier, last = _of_each_part(chain, operands)
     linear, total = Chain(chain.options, conv=chain.conv), None if chain.norm else operands.residual
     for part in earlier:
         total = run_chain(linear, part._replace(residual=total)).y
