@@ -135,7 +135,7 @@ const std::vector<Kernel>& AllKernels() {
     std::vector<Kernel> kernels;
     for (const auto& family : {ProductKernels(), DirectKernels(), HaloDataKernels(), HaloFilterKernels(),
                                SlidingKernels(), StripsKernels(), NormKernels(), ChannelNormKernels(),
-                               PoolKernels(), ResampleKernels(), ConcatenatedNormKernels(),
+                               PoolKernels(), BoxSumKernels(), ResampleKernels(), ConcatenatedNormKernels(),
                                ElementwiseKernels(), MendKernels(), ParameterKernels(), TrialKernels()}) {
       kernels.insert(kernels.end(), family.begin(), family.end());
     }

@@ -141,6 +141,7 @@ std::vector<Kernel> MendKernels();
 std::vector<Kernel> NormKernels();
 std::vector<Kernel> ParameterKernels();
 std::vector<Kernel> PoolKernels();
+std::vector<Kernel> BoxSumKernels();
 std::vector<Kernel> ProductKernels();
 std::vector<Kernel> ResampleKernels();
 std::vector<Kernel> SlidingKernels();

@@ -6,6 +6,7 @@ namespace jcc {
 namespace {
 
 constexpr int kAccessBytes = 16, kMostLanes = 32;
+constexpr int kMostSmallWindow = 3;  // Along each axis of a plane.
 
 class PoolCall {
  public:
@@ -80,6 +81,12 @@ Launches Max(Call& call) {
   const Argument rule = Apply(kShared ? "Ties" : "Contest", {pool.type, pool.tiling.width});
   if (!call.Has("vectors")) {
     args.bias = call.TakeIfGiven("bias", AccumulatorType(pool.type), {args.channels});
+    const auto& [depth, height, width] = args.axes;
+    if (!kShared && depth.kernel == 1 && std::max(height.kernel, width.kernel) <= kMostSmallWindow) {
+      return {pool.Gather(
+          Instance("pool/max.cuh", "SmallMaxPoolKernel",
+                   {pool.type, pool.tiling.width, height.kernel, width.kernel, call.Has("bias")}))};
+    }
     return {pool.Gather(
         Instance("pool/max.cuh", "MaxPoolKernel", {pool.type, pool.tiling.width, rule, call.Has("bias")}))};
   }
@@ -144,47 +151,12 @@ Launches Sum(Call& call) {
       Instance("pool/sum.cuh", "SumPoolKernel", {pool.type, pool.tiling.width, kBackward, parts}), parts)};
 }
 
-Launches BoxSum(Call& call) {
-  constexpr int kMostTaps = 16;
-  const Array &x = call.Leading("x", 3), &y = call.Leading("y", 3);
-  const int64_t batch = x.shape.front(), channels = x.shape.back();
-  WindowAxis axes[3];
-  const int rank = call.GetAxes(axes);
-  const auto& [depth, height, width] = axes;
-  const Shape out = ImageShape(batch, axes, rank, &WindowAxis::output, channels);
-  if (1.0 * depth.kernel * height.kernel * width.kernel > kMostTaps ||
-      std::max(Product(out) / channels, channels) >= 1 << 30) {
-    throw Unsupported("a sum of boxes takes at most 16 taps, and fewer than 2^30 pixels and channels");
-  }
-  const Divisor down(CeilDiv(height.output, kBoxRows));
-  const BoxSumArgs args{static_cast<int>(channels),
-                        {depth, height, width},
-                        Divisor(width.output),
-                        down,
-                        Divisor(depth.output),
-                        static_cast<uint32_t>(batch * depth.output * down.value * width.output),
-                        call.Take("x", x.type, ImageShape(batch, axes, rank, &WindowAxis::input, channels)),
-                        call.TakeIfGiven("bias", AccumulatorType(y.type), {channels}),
-                        call.Take("y", y.type, out),
-                        call.TakeIfGiven("remainder", y.type, out)};
-  Tiling tiling =
-      Tiling::Across(channels, std::max(ItemSize(x.type), ItemSize(y.type)), kAccessBytes, kMostLanes);
-  tiling.blocks = std::min<int64_t>(CeilDiv(args.bands, tiling.BlockRows()), kMostBlocks);
-  return {{Instance("pool/box_sum.cuh", "BoxSumKernel",
-                    {x.type, y.type, tiling.width, depth.kernel, height.kernel, width.kernel}),
-           tiling.Grid(channels), tiling.Block(), args}};
-}
-
 }  // namespace
 
 std::vector<Kernel> PoolKernels() {
-  return {{"box_sum", "", BoxSum},
-          {"max_pool", "", Max<false>},
-          {"max_pool_backward", "", MaxBackward},
-          {"shared_max_pool", "", Max<true>},
-          {"shared_max_pool_backward", "", SharedMaxBackward},
-          {"sum_pool", "", Sum<false>},
-          {"sum_pool_backward", "", Sum<true>}};
+  return {{"max_pool", "", Max<false>},       {"max_pool_backward", "", MaxBackward},
+          {"shared_max_pool", "", Max<true>}, {"shared_max_pool_backward", "", SharedMaxBackward},
+          {"sum_pool", "", Sum<false>},       {"sum_pool_backward", "", Sum<true>}};
 }
 
 }  // namespace jcc

@@ -10,14 +10,18 @@ from support.fusing import (
     KERNEL,
     VECTOR,
     X,
+    assert_as_accurate_fused,
     assert_fuses,
     assert_fuses_on_shards,
     assert_same_widened,
     gradient,
+    in_groups,
+    max_pool,
     passes,
+    standardise,
     upsample,
 )
-from support.programs import NHWC, no_tf32, on_cpu, random  # noqa: F401
+from support.programs import NHWC, call_names, cuda_text, no_tf32, on_cpu, random  # noqa: F401
 from support.programs import lax_conv as conv
 from support.widening import in_half
 
@@ -144,3 +148,47 @@ def test_sharding(style, spec):
 def test_split_channels():
     specs = [P(), P(None, None, None, "data"), P("data")]
     assert_fuses_on_shards(block, (X, KERNEL, VECTOR), "auto", specs, may_gather=True)
+
+
+def before_a_block(x, w, v):
+    y = layer(x, w) + v
+    return y + conv(jax.nn.silu(in_groups(y)), w)
+
+
+BEFORE_NORMS = {
+    "a batch norm": (lambda x, w, v: jax.nn.relu(standardise(layer(x, w)) + v), True),
+    "a norm and a pool": (lambda x, w, v: max_pool(jax.nn.relu(in_groups(layer(x, w) + v))), True),
+    "a pre-activation block": (before_a_block, True),
+    "an activation between": (lambda x, w, v: in_groups(jax.nn.relu(layer(x, w) + v)), False),
+    "a residual between": (lambda x, w, v: in_groups(layer(x, w) + v + jnp.sin(upsample(x))), False),
+    "a fixed norm": (lambda x, w, v: jax.nn.relu((layer(x, w) - v) * v), False),
+}
+
+
+@pytest.mark.parametrize("name", BEFORE_NORMS)
+def test_the_sum_of_boxes_takes_a_norms_moments(name, at_any_size):
+    f, is_measured = BEFORE_NORMS[name]
+    for args in (X, KERNEL, VECTOR), in_half((X, KERNEL, VECTOR)):
+        assert ("measured_box_sum" in call_names(cuda_text(jcc.fuse(f), *args))) == is_measured
+    assert_same_widened(f, (X, KERNEL, VECTOR))
+
+
+@pytest.mark.parametrize("name", AROUND)
+def test_transformations_with_moments(name, at_any_size):
+    assert_same_widened(before_a_block, (X, KERNEL, VECTOR), AROUND[name])
+
+
+@pytest.mark.parametrize(
+    ("style", "spec"), [("auto", P("data")), ("auto", P(None, "data")), ("explicit", P("data"))]
+)
+def test_sharding_with_moments(style, spec, at_any_size):
+    assert_fuses_on_shards(before_a_block, (random(4, 8, 4, 8), KERNEL, VECTOR), style, [spec, P(), P()])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["a batch norm", "a pre-activation block"])
+def test_the_moments_are_taken_at_a_size_where_that_pays(name):
+    f, _ = BEFORE_NORMS[name]
+    args = in_half([random(5, 83, 90, 32), random(3, 3, 32, 32) / 16, 20 + random(32)])
+    assert "measured_box_sum" in call_names(jax.jit(jcc.fuse(f)).lower(*args).as_text())
+    assert_as_accurate_fused(f, *args)

@@ -10,6 +10,7 @@ from jax.extend import core
 
 from jax_cudnn_conv._passes.box_sum import BoxSum
 from jax_cudnn_conv._passes.channel_norm import ChannelNorm
+from jax_cudnn_conv._passes.joined.measured_box_sum import MeasuredBoxSum
 from jax_cudnn_conv._primitive.parameters import Kernels
 
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "jcc_call", "remat2", "checkpoint")
@@ -24,6 +25,8 @@ def _wide(value):
         return np.dtype(np.float32) if value == jnp.bfloat16 else value
     if isinstance(value, BoxSum | ChannelNorm | Kernels):
         return dataclasses.replace(value, dtype=_wide(value.dtype))
+    if isinstance(value, MeasuredBoxSum):
+        return dataclasses.replace(value, box=_wide(value.box))
     return value.astype(np.float32) if getattr(value, "dtype", None) == jnp.bfloat16 else value
 
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/common/indexing.h"
+#include "kernels/norm/args.h"
 
 namespace jcc {
 
@@ -49,11 +50,12 @@ struct BoxSumArgs {
   int channels;
   WindowAxis axes[3];
   Divisor across, down, deep;  // The result's columns, its bands of kBoxRows, and its planes.
-  uint32_t bands;
+  uint32_t bands;              // For each block of the grid's third dimension.
   const void* in;
   const void* bias;  // Optional, in the accumulator's type.
   void* out;
-  void* remainder;  // Optional.
+  void* remainder;   // Optional.
+  NormArgs moments;  // Their layout and arrays, if the kernel measures.
 };
 
 }  // namespace jcc

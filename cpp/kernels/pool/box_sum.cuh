@@ -1,14 +1,14 @@
 // A sum pool without a stride, from one type to another. A thread goes down a few rows, and reads each once.
 #pragma once
 
-#include "kernels/common/pack.cuh"
+#include "kernels/norm/rows.cuh"
 #include "kernels/pool/args.h"
 
 namespace jcc {
 
-template <typename Stored, typename Result, int V, int kDeep, int kHigh, int kWide>
-__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
-    BoxSumKernel(const __grid_constant__ BoxSumArgs p) {
+// Calls `see` with each pack that it stores.
+template <typename Stored, typename Result, int V, int kDeep, int kHigh, int kWide, typename See>
+__device__ __forceinline__ void SumBoxes(const BoxSumArgs& p, See see) {
   using A = Accumulator<Result>;
   const WindowAxis &depth = p.axes[0], &height = p.axes[1], &width = p.axes[2];
   const int channel = FirstColumn<V>();
@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
 #pragma unroll 1
   for (uint32_t band = blockIdx.y * blockDim.y + threadIdx.y; band < p.bands;
        band += gridDim.y * blockDim.y) {
-    uint32_t sample = band;
+    uint32_t sample = blockIdx.z * p.bands + band;
     const int column = p.across.Take(sample), top = p.down.Take(sample) * kBoxRows,
               plane = p.deep.Take(sample);
     // All loads come before the first store, which the compiler would not move them past.
@@ -49,11 +49,28 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
           ((int64_t{sample} * depth.output + plane) * height.output + top + row) * width.output + column;
       const auto rounded = Pack<Result, V>::Round(sums);
       rounded.Store(static_cast<Result*>(p.out) + pixel * p.channels + channel);
+      see(rounded);
       if (!p.remainder) continue;
       rounded.Map([&](A y, int v) { return isfinite(y) ? sums[v] - y : 0; })
           .Store(static_cast<Result*>(p.remainder) + pixel * p.channels + channel);
     }
   }
+}
+
+template <typename Stored, typename Result, int V, int kDeep, int kHigh, int kWide>
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
+    BoxSumKernel(const __grid_constant__ BoxSumArgs p) {
+  SumBoxes<Stored, Result, V, kDeep, kHigh, kWide>(p, [](const Pack<Result, V>&) {});
+}
+
+template <typename Stored, typename Result, int V, int kDeep, int kHigh, int kWide>
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
+    MeasuredBoxSumKernel(const __grid_constant__ BoxSumArgs p) {
+  RunningMoments<Result, V> running;
+  SumBoxes<Stored, Result, V, kDeep, kHigh, kWide>(p, [&](const Pack<Result, V>& y) { running.Add(y); });
+  Moments<Accumulator<Result>> moments[V];
+  running.Finish(moments);
+  WriteChannelParts(p.moments, moments);
 }
 
 }  // namespace jcc

@@ -3,6 +3,7 @@
 import dataclasses
 
 from ..._fusion.chain import Chain, Operands
+from ..._fusion.strategies import upsampling
 from ..._tuning import outlook
 from ..graphs.graph import Graph
 from .nodes import add_chain, read_chain
@@ -18,10 +19,20 @@ def _needs_moments(chain: Chain, operands: Operands) -> bool:
 def _can_measure(chain: Chain, operands: Operands) -> bool:
     """Only our own kernels take moments for less than a pass of their own."""
     conv = chain.conv
-    if not conv or conv.op != "fprop" or chain.upsampling or len(operands.inputs) > 1:
+    if (
+        not conv
+        or conv.op != "fprop"
+        or len(operands.inputs) > 1
+        or chain.norm
+        or chain.pool
+        or chain.measures
+    ):
         return False
-    is_bare = chain.activation.output_gives_slope and not (chain.norm or chain.pool or chain.measures)
-    return is_bare and outlook.favours_own_pass(conv, "fprop", operands.x, operands.kernel, _SPARED_IMAGES)
+    if chain.upsampling:
+        return upsampling.can_measure(chain, operands)
+    return chain.activation.output_gives_slope and outlook.favours_own_pass(
+        conv, "fprop", operands.x, operands.kernel, _SPARED_IMAGES
+    )
 
 
 def measure_ahead(graph: Graph) -> None:

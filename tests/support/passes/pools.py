@@ -8,16 +8,21 @@ from jax_cudnn_conv._passes.activations import Activation
 from jax_cudnn_conv._passes.base import accumulator_type
 from jax_cudnn_conv._passes.box_sum import BoxSum
 from jax_cudnn_conv._passes.geometry import Axis, Geometry
+from jax_cudnn_conv._passes.joined.measured_box_sum import MeasuredBoxSum
+from jax_cudnn_conv._passes.norm import Statistics
 from jax_cudnn_conv._passes.pool import MaxPool, SumPool
 from jax_cudnn_conv._passes.resample import Resample, Taps
 from jax_cudnn_conv._passes.shared_max_pool import SharedMaxPool, SharedMaxPoolBackward
 from support.passes.base import OPTIONS, Example, example_of, norm_arrays
 
 
-def _boxes(shape, dtype, padding):
+def _boxes(shape, dtype, padding, per_sample):
     fields = {"geometry": Geometry.of([Axis(size, 2, 1, padding) for size in shape[1:-1]]), "dtype": dtype}
     arrays = {"x": (shape, accumulator_type(dtype)), "bias": (shape[-1:], dtype)}
-    yield example_of(BoxSum, arrays, biased=True, **fields)
+    biased = example_of(BoxSum, arrays, biased=True, **fields)
+    yield biased
+    statistics = Statistics(per_sample=per_sample, options=OPTIONS)
+    yield example_of(MeasuredBoxSum, arrays, box=biased.pass_, statistics=statistics)
     yield example_of(BoxSum, {"x": (shape, dtype)}, gives_remainder=True, **fields)
 
 
@@ -31,7 +36,7 @@ def pool_examples(shape, dtype, per_sample, activation):
         fields = {"normalises": True, "per_sample": per_sample, "activation": activation}
         yield example_of(MaxPool, arrays, geometry=geometry, **fields)
     yield example_of(lambda options: MaxPool(geometry=geometry, options=options).backward(), arrays)
-    yield from _boxes(shape, np.dtype(dtype), int(per_sample))
+    yield from _boxes(shape, np.dtype(dtype), int(per_sample), per_sample)
     for transposed in (False, True):
         fields = {"scale": 0.5, "divides_by_count": per_sample, "transposed": transposed}
         yield example_of(SumPool, arrays, geometry=geometry, **fields)
