@@ -1,4 +1,5 @@
-// The calls of the product whose operands go straight into registers: tiny layers, and narrow 1x1 ones.
+// The calls of the product whose operands go straight into registers: tiny layers, narrow 1x1 ones, and
+// stems.
 #include "calls/tensor_cores.h"
 #include "kernels/product/args.h"
 
@@ -9,13 +10,14 @@ constexpr int kMostShares = 16;
 // Its warps share no operands, so with more work for each SM a tiled kernel is faster.
 constexpr int kMostStepsOfAnSm = 96;
 constexpr int kMostNarrowColumns = 64, kMostGatedColumns = 512;
+// A stem loads each term by itself, so with more a tiled kernel is faster.
+constexpr int kMostStemTerms = 160;
 
 class DirectCall : public Convolution {
  public:
   explicit DirectCall(Call& call) : Convolution(call, "x"), call_(call) {
     RequireAmpere(call);
     RequireRoundedWeights(call);
-    CheckImage(call, "x", type);
     rows = CheckImage(call, "y", type);
     const WindowAxis &depth = axes[0], &height = axes[1], &width = axes[2];
     const bool is_flat = depth.input == 1 && depth.output == 1 && depth.kernel == 1 && depth.before == 0;
@@ -36,9 +38,10 @@ class DirectCall : public Convolution {
 
   // Of the result, where each has `tiles` of 8 columns.
   int64_t Parts(int tiles) const { return CeilDiv(rows, kDirectRows) * CeilDiv(outs, 8 * tiles); }
+  int NarrowTiles() const { return outs <= 16 ? 2 : outs <= 32 ? 4 : 8; }
   int Steps() const { return CeilDiv(int64_t{terms} * ItemSize(type), kDirectStepBytes); }
 
-  Launch Take(int tiles, int shares, bool is_narrow) {
+  Launch Take(const char* input, int tiles, int shares) {
     const Activation activation = call_.GetActivation();
     const DirectArgs args{axes[1],
                           axes[2],
@@ -59,9 +62,8 @@ class DirectCall : public Convolution {
                           static_cast<float>(activation.alpha),
                           call_.Take("y", type, y)};
     const int warps = DirectWarps(shares), bytes_of_sums = kDirectRows * 8 * tiles * sizeof(float);
-    return {Instance(
-                "product/direct.cuh", "DirectKernel",
-                {type, Apply(is_narrow ? "Pixels" : "Windows", {type}), tiles, shares, activation.For(type)}),
+    return {Instance("product/direct.cuh", "DirectKernel",
+                     {type, Apply(input, {type}), tiles, shares, activation.For(type)}),
             {CeilDiv(Parts(tiles) * shares, warps)},
             {warps * 32},
             args,
@@ -76,6 +78,7 @@ class DirectCall : public Convolution {
 
 Launches Tiny(Call& call) {
   DirectCall conv(call);
+  CheckImage(call, "x", conv.type);
   Require(call.Has("scale") && ItemSize(conv.type) == 2,
           "the direct kernel is for half types with a fixed norm");
   Require(conv.Parts(4) * conv.Steps() <= kMostStepsOfAnSm * call.Sms(),
@@ -86,25 +89,37 @@ Launches Tiny(Call& call) {
          2 * shares * conv.Parts(tiles) <= ResidentDirectWarps(false, tiles) * call.Sms()) {
     shares *= 2;
   }
-  return {conv.Take(tiles, shares, false)};
+  return {conv.Take("Windows", tiles, shares)};
 }
 
 Launches Narrow(Call& call) {
   DirectCall conv(call);
+  CheckImage(call, "x", conv.type);
   const int most = call.Has("gate") ? kMostGatedColumns : call.Has("scale") ? kMostNarrowColumns : 0;
   Require(conv.IsPointwise() && conv.outs <= most,
           "the direct kernel is for narrow 1x1 layers with a fixed norm or a gate");
-  const int tiles = conv.outs <= 16 ? 2 : conv.outs <= 32 ? 4 : 8;
+  const int tiles = conv.NarrowTiles();
   // Sharing the terms gives a small image enough warps.
   const int shares =
       conv.Steps() >= 8 && conv.Parts(tiles) < ResidentDirectWarps(true, tiles) * call.Sms() ? 2 : 1;
-  return {conv.Take(tiles, shares, true)};
+  return {conv.Take("Pixels", tiles, shares)};
+}
+
+Launches Stem(Call& call) {
+  DirectCall conv(call);
+  Require(call.Has("scale") && conv.ins * ItemSize(conv.type) < kPieceBytes && conv.terms <= kMostStemTerms &&
+              conv.outs <= kMostNarrowColumns,
+          "the direct kernel is for narrow stems of a few channels with a fixed norm");
+  return {conv.Take("StemWindows", conv.NarrowTiles(), 1)};
 }
 
 }  // namespace
 
 std::vector<Kernel> DirectKernels() {
-  return {{"dense_fprop", "direct", Tiny}, {"dense_fprop", "narrow", Narrow}, {"gated_fprop", "", Narrow}};
+  return {{"dense_fprop", "direct", Tiny},
+          {"dense_fprop", "narrow", Narrow},
+          {"dense_fprop", "stem", Stem},
+          {"gated_fprop", "", Narrow}};
 }
 
 }  // namespace jcc

@@ -1,134 +1,61 @@
 // A convolution as a matrix product whose operands go from memory straight into registers.
 //
-// It suits a layer so small that only latency counts, whose warps then share a tile's terms, and a narrow
-// 1x1 layer, also behind a gate. A product's terms and columns may stand for any channels. They are chosen so
-// that each thread loads and stores adjacent ones.
+// It suits a layer so small that only latency counts, whose warps then share a tile's terms, a narrow 1x1
+// layer, also behind a gate, and a stem. A product's terms and columns may stand for any channels. They are
+// chosen so that each thread loads and stores adjacent ones.
 #pragma once
 
 #include "kernels/ampere/instructions.cuh"
 #include "kernels/common/activation.cuh"
-#include "kernels/common/pack.cuh"
 #include "kernels/common/pairs.cuh"
-#include "kernels/product/args.h"
+#include "kernels/product/direct_inputs.cuh"
 
 namespace jcc {
 
-constexpr int kOwnRows = kDirectRows / 8;  // A thread has every eighth row.
+// Which of a warp's columns a thread's sums stand for. Four members store adjacent packs, so whole sectors.
+template <typename T, int kTiles>
+struct DirectColumns {
+  static constexpr int kStored = Min(2 * kTiles, kPiece<T>), kLoaded = Min(kTiles, kStored);
 
-template <typename T>
-constexpr int kPiece = kPieceBytes / sizeof(T);  // A thread's terms of one step.
-
-template <typename T>
-struct DirectStep {
-  Pack<T, kPiece<T>> rows[kOwnRows];
-};
-
-// In either kind of input, rows beyond the last repeat it.
-__device__ inline int OwnRow(const DirectArgs& args, int first_row, int i) {
-  return min(first_row + 8 * i, args.rows - 1);
-}
-
-// The windows of a thread's rows.
-template <typename T>
-class Windows {
- public:
-  static constexpr bool kIsNarrow = false;
-
-  __device__ __forceinline__ Windows(const DirectArgs& args, int first_row) : args_(args) {
-#pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) {
-      uint32_t sample = OwnRow(args, first_row, i);
-      left_[i] = args.outputs_across.Take(sample) * args.width.stride - args.width.before;
-      top_[i] = args.outputs_down.Take(sample) * args.height.stride - args.height.before;
-      start_[i] =
-          ((sample * args.height.input + top_[i]) * args.width.input + left_[i]) * args.channels_in.value;
-    }
+  static __device__ int Of(int member, int sum) {
+    return (sum / kStored * 4 + member) * kStored + sum % kStored;
   }
-
-  __device__ __forceinline__ DirectStep<T> Load(int term) const {
-    uint32_t tap = term;
-    const int channel = args_.channels_in.Take(tap),
-              across = args_.taps_across.Take(tap) * args_.width.dilation;
-    const uint32_t down = tap * args_.height.dilation;
-    const uint32_t offset = (down * args_.width.input + across) * args_.channels_in.value + channel;
-    DirectStep<T> step;
-#pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) {
-      const bool exists = term < args_.terms && Within(top_[i] + down, args_.height.input) &&
-                          Within(left_[i] + across, args_.width.input);
-      step.rows[i] = step.rows[i].LoadOrZero(exists, static_cast<const T*>(args_.x) + (start_[i] + offset));
-    }
-    return step;
-  }
-
-  __device__ void ApplyGate(int, DirectStep<T>&) const {}
-
- private:
-  const DirectArgs& args_;
-  uint32_t start_[kOwnRows];  // It wraps around where a window starts in the padding.
-  int top_[kOwnRows], left_[kOwnRows];
-};
-
-// The rows of a narrow 1x1 layer, which may have a gate.
-template <typename T>
-class Pixels {
- public:
-  static constexpr bool kIsNarrow = true;
-
-  __device__ __forceinline__ Pixels(const DirectArgs& args, int first_row)
-      : args_(args), first_row_(first_row) {
-#pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) {
-      of_gate_[i] =
-          args.outputs_down.Divide(args.outputs_across.Divide(OwnRow(args, first_row, i))) * args.terms;
-    }
-  }
-
-  __device__ __forceinline__ DirectStep<T> Load(int term) const {
-    DirectStep<T> step;
-#pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) {
-      const uint32_t offset = OwnRow(args_, first_row_, i) * args_.terms + term;
-      step.rows[i] = step.rows[i].LoadOrZero(term < args_.terms, static_cast<const T*>(args_.x) + offset);
-    }
-    return step;
-  }
-
-  // It rounds as a pass of its own would.
-  __device__ __forceinline__ void ApplyGate(int term, DirectStep<T>& step) const {
-    if (!args_.gate || term >= args_.terms) return;
-    Pack<float, kPiece<T>> gate;
-#pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) {
-      if (i == 0 || of_gate_[i] != of_gate_[i - 1]) gate = gate.Load(args_.gate + (of_gate_[i] + term));
-      step.rows[i] = step.rows[i].Map([&](float x, int v) { return x * gate[v]; });
-    }
-  }
-
- private:
-  const DirectArgs& args_;
-  int first_row_;
-  uint32_t of_gate_[kOwnRows];
 };
 
 // A thread's terms of one step. It has a column for each of the warp's tiles.
 template <typename T, int kTiles>
 struct DirectWeights {
-  Pack<T, kTiles> of_terms[kPiece<T>];
+  using Columns = DirectColumns<T, kTiles>;
+  using Loaded = Pack<T, Columns::kLoaded>;
+  Loaded of_terms[kPiece<T>][kTiles / Columns::kLoaded];
 
-  DirectWeights() = default;
-  __device__ __forceinline__ DirectWeights(const DirectArgs& args, int term, int column) {
-    const T* w = static_cast<const T*>(args.w);
+  // `left` is the warp's first column.
+  template <bool kHasWholePieces>
+  static __device__ __forceinline__ DirectWeights Load(const DirectArgs& args, int term, int left) {
+    const int group = threadIdx.x % 32 / 4;
+    DirectWeights weights;
 #pragma unroll
-    for (int i = 0; i < kPiece<T>; ++i) {
-      of_terms[i] =
-          Pack<T, kTiles>::LoadOrZero(term < args.terms && column < args.columns,
-                                      w + static_cast<uint32_t>((term + i) * args.columns + column));
+    for (int tile = 0; tile < kTiles; tile += Columns::kLoaded) {
+      const int column = left + Columns::Of(group / 2, group % 2 * kTiles + tile);
+#pragma unroll
+      for (int i = 0; i < kPiece<T>; ++i) {
+        weights.of_terms[i][tile / Columns::kLoaded] = Loaded::LoadOrZero(
+            term + (kHasWholePieces ? 0 : i) < args.terms && column < args.columns,
+            static_cast<const T*>(args.w) + static_cast<uint32_t>((term + i) * args.columns + column));
+      }
     }
+    return weights;
   }
+
+  __device__ float At(int term, int tile) const {
+    return of_terms[term][tile / Columns::kLoaded][tile % Columns::kLoaded];
+  }
+
+  // Of a half type, for tiles 2 * pair and 2 * pair + 1.
+  __device__ uint32_t Pair(int term, int pair) const { return of_terms[term][0].words[pair]; }
 };
 
-// sums[tile][2 * i + j] is of the thread's row i, and of its column j * kTiles + tile.
+// sums[tile][2 * i + j] is of the thread's row i, and is its sum j * kTiles + tile of that row.
 template <int kTiles>
 __device__ __forceinline__ void MultiplyTf32(const Pack<float, 4> (&x)[kOwnRows],
                                              const DirectWeights<float, kTiles>& w,
@@ -141,8 +68,8 @@ __device__ __forceinline__ void MultiplyTf32(const Pack<float, 4> (&x)[kOwnRows]
                           RoundedToTf32(x[i][term + 1]), RoundedToTf32(x[i + 1][term + 1])};
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
-        MultiplyAddInWarp<float>(&sums[tile][2 * i], rows, RoundedToTf32(w.of_terms[term][tile]),
-                                 RoundedToTf32(w.of_terms[term + 1][tile]));
+        MultiplyAddInWarp<float>(&sums[tile][2 * i], rows, RoundedToTf32(w.At(term, tile)),
+                                 RoundedToTf32(w.At(term + 1, tile)));
       }
     }
   }
@@ -155,11 +82,10 @@ __device__ __forceinline__ void MultiplyPairs(const Pack<T, kPiece<T>> (&x)[kOwn
                                               float (&sums)[kTiles][2 * kOwnRows]) {
 #pragma unroll
   for (int word = 0; word < kPiece<T> / 2; word += 2) {
-    const Pack<T, kTiles>* terms = &w.of_terms[2 * word];
 #pragma unroll
     for (int pair = 0; pair < kTiles / 2; ++pair) {
-      const uint2 early = Transposed(terms[0].words[pair], terms[1].words[pair]);
-      const uint2 late = Transposed(terms[2].words[pair], terms[3].words[pair]);
+      const uint2 early = Transposed(w.Pair(2 * word, pair), w.Pair(2 * word + 1, pair));
+      const uint2 late = Transposed(w.Pair(2 * word + 2, pair), w.Pair(2 * word + 3, pair));
 #pragma unroll
       for (int i = 0; i < kOwnRows; i += 2) {
         const uint4 rows = {x[i].words[word], x[i + 1].words[word], x[i].words[word + 1],
@@ -215,13 +141,16 @@ __global__ void __launch_bounds__(DirectWarps(kShares) * 32, ResidentDirectBlock
   const int left = args.column_tiles.Take(down) * 8 * kTiles, first_row = down * kDirectRows + group;
   const Input input(args, first_row);
   constexpr int kDepth = kDirectStepBytes / sizeof(T);
-  const int own = member * kPiece<T>, column_of_w = left + group * kTiles;
+  const int own = member * kPiece<T>;
+  auto weights_of = [&](int term) {
+    return DirectWeights<T, kTiles>::template Load<Input::kHasWholePieces>(args, term, left);
+  };
 
   // In a narrow layer all warps read the same few weights, which need no head start.
   float sums[kTiles][2 * kOwnRows] = {};
   auto next_x = input.Load(share * kDepth + own);
   DirectWeights<T, kTiles> next_w{};
-  if (!Input::kIsNarrow) next_w = {args, share * kDepth + own, column_of_w};
+  if (!Input::kIsNarrow) next_w = weights_of(share * kDepth + own);
 #pragma unroll 1
   for (int first = share * kDepth; first < args.terms; first += kShares * kDepth) {
     const int term = first + own, next = term + kShares * kDepth;
@@ -230,9 +159,9 @@ __global__ void __launch_bounds__(DirectWarps(kShares) * 32, ResidentDirectBlock
     next_x = input.Load(next);
     input.ApplyGate(term, x);
     if constexpr (Input::kIsNarrow) {
-      w = {args, term, column_of_w};
+      w = weights_of(term);
     } else {
-      next_w = {args, next, column_of_w};
+      next_w = weights_of(next);
     }
     if constexpr (kIsSame<T, float>) {
       MultiplyTf32(x.rows, w, sums);
@@ -242,11 +171,11 @@ __global__ void __launch_bounds__(DirectWarps(kShares) * 32, ResidentDirectBlock
   }
   if constexpr (kShares > 1) AddShares<kShares>(share, sums);
 
-  constexpr int kWidth = Min(2 * kTiles, kPiece<T>);
+  constexpr int kWidth = DirectColumns<T, kTiles>::kStored;
   using Factors = Pack<float, kWidth>;
 #pragma unroll
   for (int start = 0; start < 2 * kTiles; start += kWidth) {
-    const int column = left + member * 2 * kTiles + start;
+    const int column = left + DirectColumns<T, kTiles>::Of(member, start);
     if (column >= args.columns || share >= kOwnRows) break;
     const Factors scale = Factors::LoadOrZero(args.scale, args.scale + column);
     const Factors bias = Factors::LoadOrZero(args.bias, args.bias + column);

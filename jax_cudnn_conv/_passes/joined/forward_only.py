@@ -4,13 +4,14 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, Self
 
+import jax.numpy as jnp
 from jax import Array, lax
 
-from ..activations import Activation
+from ..activations import IDENTITY, Activation
 from ..base import CHANNELS, Axes, Dimensions, Result, RunPass, accumulator_type, spread
 from ..conv import ConvPass
 from ..geometry import Shape
-from ..norm import sum_per_channel
+from ..norm import stack_rows, sum_per_channel
 from ..shards import Shard
 from .base import JoinedPass
 from .prologue import PrologueFprop
@@ -158,8 +159,16 @@ class GatedFprop(_AroundFprop):
         return self.conv.on_shards(run, x.holding(self._gated(x.data, gate.data)), *others)
 
     def apart(self, run: RunPass, *operands: Array) -> list[Array]:
-        x, *others, gate = operands
-        return run(self.conv, self._gated(x, gate), *others)
+        """A gate is also a prologue, which suits a layer with many channels better."""
+        *of_conv, (gain,) = operands
+        as_prologue = WidePrologueFprop(
+            conv=self.conv,
+            prologue_activation=IDENTITY,
+            normalises=True,
+            per_sample=True,
+            options=self.options,
+        )
+        return run(as_prologue, *of_conv, stack_rows([jnp.zeros_like(gain), gain, jnp.zeros_like(gain)]))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -73,3 +73,8 @@ def random_examples(rounds):
         )
         yield summing_example(shape[1:3], channels, "relu", residual=rng.random() < 0.5)
         yield gram_example(shape[1] * shape[2], *channels)
+        fixed_norm = Epilogue(scale=True, bias=True, wide_bias=True, residual=rng.random() < 0.5)
+        for ins, kernel in (rng.randint(2, 3), rng.randint(2, 7)), (channels[0], 1):
+            window = {"channels": (ins, 8 * rng.randint(1, 8)), "padding": (kernel // 2,) * 2, "dtype": dtype}
+            problem = make_problem("fprop", shape[1:3], kernel, **window, epilogue=fixed_norm)
+            yield Example(problem.pass_, problem.operands)

@@ -115,11 +115,11 @@ def in_float32():
 
 
 def with_float32_weights(examples):
-    """Every third of those with a half type and a window."""
+    """Every third of those with a half type and a window. The kernel of a stem rounds no weights."""
     found = [
         (pass_, types, named["w"])
         for pass_, types in examples
-        if "w" in (named := pass_.named(types)) and pass_.name != "mend"
+        if "w" in (named := pass_.named(types)) and pass_.name != "mend" and not 1 < named["w"].shape[-2] < 8
     ]
     windows = [
         (pass_, types, w) for pass_, types, w in found if w.dtype.itemsize == 2 and max(w.shape[:-2]) > 1

@@ -5,7 +5,12 @@ import numpy as np
 
 from jax_cudnn_conv._passes.activations import Activation
 from jax_cudnn_conv._passes.conv import Epilogue
-from jax_cudnn_conv._passes.joined.forward_only import GatedFprop, SqueezedFprop, WidenedDepthwise
+from jax_cudnn_conv._passes.joined.forward_only import (
+    GatedFprop,
+    SqueezedFprop,
+    WidenedDepthwise,
+    WidePrologueFprop,
+)
 from jax_cudnn_conv._passes.parameters import CastKernels, SplitVector
 from support.planning import make_problem
 
@@ -36,6 +41,13 @@ def gated(size, channels, activation="identity", **others):
     return GatedFprop(conv=conv, options=conv.options), [*types, gate]
 
 
+def _gate_as_a_prologue(size, channels, **others):
+    pass_, (*of_conv, gate) = gated(size, channels, **others)
+    fields = {"prologue_activation": Activation(), "normalises": True, "per_sample": True}
+    vectors = gate.update(shape=(3, *gate.shape[1:]))
+    return WidePrologueFprop(conv=pass_.conv, options=pass_.options, **fields), [*of_conv, vectors]
+
+
 def _parameters(options):
     shapes = [(3, 3, 5, 7), (1, 1, 130, 70), (3, 3, 1, 1000), (1, 1, 200), *[(1, 2, 3)] * 120]
     kernels = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
@@ -63,4 +75,11 @@ def forward_passes(options):
     yield _layer((7, 7), 3, (72, 40), "relu", batch=1)
     yield _layer((29, 31), 1, (64, 264), "relu", residual=True)
     yield _layer((50,), 5, (24, 16), "silu", stride=2, dilation=2, dtype="float16")
+    yield gated((6, 9), (72, 24), residual=True, dtype="float32")
+    yield _gate_as_a_prologue((14, 14), (240, 80), residual=True, dtype="float32")
+    yield _gate_as_a_prologue((7, 9), (328, 112))
+    yield _layer((21, 18), 3, (3, 32), "relu6", stride=2, dtype="float32")
+    yield _layer((19, 23), 7, (3, 64), "relu", stride=2)
+    yield _layer((9, 14), 3, (2, 40), "silu", residual=True, dilation=2, dtype="float32")
+    yield _layer((77,), 5, (7, 8), "leaky_relu", padding=(0, 3), dtype="float16")
     yield from _parameters(options)
