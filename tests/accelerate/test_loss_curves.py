@@ -73,17 +73,20 @@ def start(network, dtype):
     return model, variables, patches
 
 
-def wrapped_curve(model, variables, patches):
+def wrapped_curve(model, variables, patches, dtype=None):
     with jcc.options(search="heuristic"):
-        return loss_curve(jcc.accelerate(model), variables, patches)
+        return loss_curve(jcc.accelerate(model, dtype=dtype), variables, patches)
 
 
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize("network", [resnet, group_norm_unet])
-@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.05), ("float32", 0.02)])
-def test_the_loss_follows_the_plain_models(network, dtype, tolerance):
+@pytest.mark.parametrize(
+    ("dtype", "narrowed", "tolerance"),
+    [("bfloat16", None, 0.05), ("float32", None, 0.02), ("float32", "bfloat16", 0.05)],
+)
+def test_the_loss_follows_the_plain_models(network, dtype, narrowed, tolerance):
     arguments = start(network, dtype)
     plain = loss_curve(*arguments)
     assert plain[-1] < plain[0] / 3
-    np.testing.assert_allclose(wrapped_curve(*arguments), plain, rtol=tolerance)
+    np.testing.assert_allclose(wrapped_curve(*arguments, narrowed), plain, rtol=tolerance)
